@@ -50,9 +50,11 @@ def shim_stream(container: str, pid: int) -> str | None:
     with suppress(OSError):
         parent = re.findall(rb"\nPPid:\s*(\d+)", Path(f"/proc/{pid}/status").read_bytes())[0]
         folder = f"/proc/{int(parent)}/fd"
+        # Docker 20.10 names it ID/init-stdout. Later ones say ID-stdout, in a folder whose name varies.
+        endings = (f"/{container}/init-stdout", f"/{container}-stdout")
         for name in os.listdir(folder):
             with suppress(OSError):
-                if os.readlink(link := f"{folder}/{name}").endswith(f"/{container}/init-stdout"):
+                if os.readlink(link := f"{folder}/{name}").endswith(endings):
                     return link
     return None
 
