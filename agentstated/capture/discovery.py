@@ -44,6 +44,8 @@ class Sighting:
     # Transcripts that the CLI set aside, and copies under other slugs.
     others: frozenset[str]
     scratches: frozenset[str]
+    # The transcript's user and group. The file itself may be deleted at any time.
+    owner: tuple[int, int]
 
 
 class Discovery:
@@ -119,7 +121,8 @@ class Discovery:
                 return None
         elif not self.presence.owns(session, transcript, scratches):
             return None
-        return Sighting(config, transcript, frozenset(files) - {transcript}, scratches)
+        owner = files[transcript].uid, files[transcript].gid
+        return Sighting(config, transcript, frozenset(files) - {transcript}, scratches, owner)
 
     @property
     def barriers(self) -> frozenset[str]:

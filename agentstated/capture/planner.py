@@ -99,8 +99,7 @@ class Planner:
         work, current = self.directories(sighting, discovery.presence.cwds.get(session))
         checkout = Checkout.find(self._fs, work) if work else None
         self.git_base = self.git_base or (checkout.head() if checkout else "")
-        stat = discovery.transcripts[session].get(sighting.transcript)
-        uid, gid = (stat.uid, stat.gid) if stat else (0, 0)
+        uid, gid = sighting.owner
         project = posixpath.dirname(sighting.transcript)
         scratch = self._scratch(sighting, current, uid)
         auto_memory = self._resolve(

@@ -18,6 +18,7 @@ from tests.rig import images
 from tests.rig.agents import Stored
 from tests.rig.engine import docker
 from tests.rig.exits import BURST, FILESYSTEMS, OUT_OF_MEMORY, Compose, Script, each, signal
+from tests.rig.scene import Boxed
 from tests.rig.tools import require, require_root
 from tests.rig.waiting import until
 
@@ -184,7 +185,7 @@ def test_a_restored_session_whose_container_went_unseen_is_marked(exits, cli, co
 def test_containers_without_agent_state_leave_nothing_open(exits, cli, containers):
     def handles():
         links = Path(f"/proc/{exits.daemon.pid}/fd").iterdir()
-        return [link for link in map(os.path.realpath, links) if re.search("pidfd|mnt:|init-stdout", link)]
+        return [link for link in map(os.path.realpath, links) if re.search("pidfd|mnt:|-stdout", link)]
 
     box = containers.run("--rm")
     until(handles)
@@ -230,3 +231,18 @@ def test_soak_lives_of_milliseconds(exits):
         "milliseconds", 10, lambda filesystems: exits.verdicts(list(map(exits.flash, filesystems)))
     )
     assert "whole" in verdicts and "lost" not in verdicts
+
+
+def test_a_deleted_transcript_does_not_cost_another_session_its_last_write(exits, cli, containers):
+    box = containers.run("--rm")
+    old, live = Boxed(box).say(), Boxed(box).say()
+    exits.await_sessions([old, live])
+    until(lambda: Stored.find(cli, old.id))
+    old.path(old.transcript).unlink()
+    # A sync has the daemon look at everything, which it does unasked only once a minute.
+    cli.ok("sync", box.id)
+    live.say("LAST")
+    box.kill()
+    until(lambda: {row["state"] for row in cli.json("ls")} == {"closed"})
+    assert b"LAST" in Stored(cli, live.id)[live.transcript]
+    assert b"hello" in Stored(cli, old.id)[old.transcript]
