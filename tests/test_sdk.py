@@ -14,7 +14,7 @@ from pyrage import x25519
 from agentstated import config
 from agentstated.archive.archive import Archive
 from agentstated.errors import DecryptionError, RefusedError, StoreError, UsageError
-from agentstated.sdk import SessionStore, desks, lane
+from agentstated.sdk import SessionStore, executor, session
 
 ID = "3f2a0000-0000-4000-8000-000000000001"
 KEY = {"project_key": "-work", "session_id": ID}
@@ -25,7 +25,7 @@ run = asyncio.run
 @pytest.fixture(autouse=True)
 def _no_session_outlives_its_store():
     yield
-    for desk in desks._desks:
+    for desk in executor._desks:
         desk.lanes.clear()
 
 
@@ -109,7 +109,7 @@ def test_odd_and_large_entries_round_trip(tmp_path):
 
 
 def test_an_append_is_one_put_and_a_listing_reads_heads_only(wire, monkeypatch):
-    monkeypatch.setattr(lane, "RECHECK_AFTER", 3600)
+    monkeypatch.setattr(session, "RECHECK_AFTER", 3600)
     store = SessionStore(wire.url)
     for entry in talk(10):
         wire.clear()
@@ -158,7 +158,7 @@ def test_a_timed_out_batch_keeps_its_place_and_never_blocks_the_loop(wire):
 
 
 def test_two_processes_take_turns_on_one_branch(tmp_path, monkeypatch):
-    monkeypatch.setattr(lane, "RECHECK_AFTER", -1)
+    monkeypatch.setattr(session, "RECHECK_AFTER", -1)
     stores = [SessionStore(tmp_path), SessionStore(tmp_path)]
     for n in range(4):
         run(stores[n % 2].append(KEY, [said(n)]))
@@ -209,9 +209,9 @@ def test_a_key_that_names_no_file_is_refused(tmp_path, change):
 
 
 def test_the_least_recently_used_sessions_are_closed(tmp_path, monkeypatch):
-    monkeypatch.setattr(desks, "_desks", [desks.Desk()])
+    monkeypatch.setattr(executor, "_desks", [executor.Executor()])
     store = SessionStore(tmp_path)
-    for n in range(desks.OPEN_PER_DESK + 1):
+    for n in range(executor.OPEN_PER_DESK + 1):
         run(store.append(KEY | {"session_id": f"s{n}"}, talk(1)))
     assert [stored(tmp_path, name).branch().head.closed for name in ("s0", "s1")] == [True, False]
     run(store.append(KEY | {"session_id": "s0"}, talk(2)))

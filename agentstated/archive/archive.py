@@ -11,7 +11,7 @@ from agentstated.archive.session import Session
 from agentstated.background import aside
 from agentstated.errors import NotFoundError, UsageError
 from agentstated.settings import Settings
-from agentstated.stores.opening import open_store
+from agentstated.stores.factory import open_store
 from agentstated.stores.store import Store
 
 _RECENT_HINTS = 200

@@ -6,16 +6,7 @@ import msgspec
 
 from agentstated.archive.codec import Codec
 from agentstated.archive.names import Point, workspace_key
-from agentstated.archive.records import (
-    FORMAT,
-    Changes,
-    Checkpoint,
-    Envelope,
-    Header,
-    Place,
-    digest,
-    parse,
-)
+from agentstated.archive.records import FORMAT, Changes, Checkpoint, Envelope, Header, Place, digest, parse
 from agentstated.errors import DamagedError, NewerFormatError
 
 MAX_RECORD = 512 << 20

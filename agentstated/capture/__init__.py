@@ -1,1 +1,1 @@
-"""Files to checkpoints: what to take, what changed, masking and the spool."""
+"""Files to checkpoints: what to take, what changed, and when to store it."""

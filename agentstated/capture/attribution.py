@@ -4,16 +4,16 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple, Self
 
-from agentstated.capture.presence import Presence
-from agentstated.containers.container import Container
-from agentstated.containers.filesystem import Stat
+from agentstated.agents.claude.running import Presence
+from agentstated.fs.base import Stat
+from agentstated.runtimes.container import Container
 from agentstated.settings import MINUTE
 
 # Where no CLI registers itself, a session counts as running for this long after its transcript grew.
 _ACTIVE_FOR = 2 * MINUTE
 
 
-class Activity(NamedTuple):
+class SessionActivity(NamedTuple):
     work: str
     # When the transcript was last written, in seconds. Zero if that was before the container was made.
     written: float
@@ -33,7 +33,7 @@ class Activity(NamedTuple):
         return time.time() - self.written < _ACTIVE_FOR
 
 
-def followers(sessions: Mapping[str, Activity], presence: Presence, *, everything: bool) -> set[str]:
+def followers(sessions: Mapping[str, SessionActivity], presence: Presence, *, everything: bool) -> set[str]:
     """The sessions that run, and for each directory where none does, the one last active there.
 
     People work in a bind-mounted checkout too, so nobody inherits it unless `everything` is asked for.

@@ -3,7 +3,7 @@
 from msgspec import Struct, field
 
 
-class Options(Struct, frozen=True):
+class CaptureOptions(Struct, frozen=True):
     tags: dict[str, str] = field(default_factory=dict)
     # Seconds. It takes the place of the container's label.
     retain: float | None = None

@@ -6,20 +6,20 @@ import posixpath
 from collections.abc import Iterator, Mapping
 from stat import S_ISDIR, S_ISLNK
 
+from agentstated.agents.claude import locations, memory
+from agentstated.agents.claude.discovery import Discovery, Sighting
+from agentstated.agents.claude.facts import Facts
+from agentstated.agents.claude.slug import slug
 from agentstated.archive.layout import Layout, escape, unescape
 from agentstated.capture import scope
-from agentstated.capture.discovery import Discovery, Sighting
-from agentstated.capture.git import Checkout
-from agentstated.capture.masking import Masker
-from agentstated.capture.options import Options
+from agentstated.capture.options import CaptureOptions
+from agentstated.capture.scanner import Found
 from agentstated.capture.scope import Globs, Rule, Scope
-from agentstated.capture.survey import Found
-from agentstated.claude import locations, memory
-from agentstated.claude.facts import Facts
-from agentstated.claude.slug import slug
-from agentstated.containers.access import Access
-from agentstated.containers.filesystem import File, Stat
+from agentstated.fs.base import File, Stat
+from agentstated.git.checkout import Checkout
 from agentstated.paths import within
+from agentstated.redact.masker import Masker
+from agentstated.runtimes.access import Access
 from agentstated.settings import Settings
 
 _CHUNK = 4 << 20
@@ -92,7 +92,7 @@ class Planner:
         return self._resolve(first), self._resolve(current)
 
     def plan(
-        self, sighting: Sighting, discovery: Discovery, options: Options, *, following: bool, new: bool
+        self, sighting: Sighting, discovery: Discovery, options: CaptureOptions, *, following: bool, new: bool
     ) -> Scope:
         """Unless it is `following`, a session gets only its own files and, if `new`, what it names."""
         session, config, facts = self._session, sighting.config, self.facts
@@ -176,7 +176,7 @@ class Planner:
             self._container, layout, roots, barriers, homes, withheld, include, exclude, checkout, spare
         )
 
-    def plan_included(self, options: Options) -> Scope:
+    def plan_included(self, options: CaptureOptions) -> Scope:
         """For a job whose agent never wrote a transcript."""
         work = self._container.workdir
         if options.root and within(here := os.getcwd(), options.root):
@@ -198,7 +198,7 @@ class Planner:
         )
         return posixpath.join(self._resolve(parent), locations.temp_name(uid), name, self._session)
 
-    def _our_folders(self, options: Options) -> frozenset[str]:
+    def _our_folders(self, options: CaptureOptions) -> frozenset[str]:
         """Where the container sees our own state and store. Capturing them would never end."""
         mounts = [(m.source, m.path) for m in self._container.mounts if m.type == "bind"]
         mounts += [(options.root, "/")] if options.root else []

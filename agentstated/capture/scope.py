@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from agentstated.agents.claude import locations
 from agentstated.archive.layout import Layout
 from agentstated.archive.records import Kind
 from agentstated.capture import exclusions
-from agentstated.capture.git import Checkout
-from agentstated.claude import locations
-from agentstated.containers.container import Container
 from agentstated.errors import UsageError
+from agentstated.git.checkout import Checkout
 from agentstated.paths import within
+from agentstated.runtimes.container import Container
 
 SYSTEM = "outside the agent's work"
 EXCLUDED = "matches capture.exclude"

@@ -3,8 +3,8 @@
 import math
 import signal
 
-from agentstated.capture.budget import Budget
-from agentstated.containers.launch_relay import Relay
+from agentstated.jobs.deadline import Deadline
+from agentstated.runtimes.docker.run_signals import Relay
 
 _CANCELLING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _OTHERS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -20,7 +20,7 @@ class CancelledError(BaseException):
 
 
 class Cancellation:
-    def __init__(self, budget: Budget, *, proxy: bool) -> None:
+    def __init__(self, budget: Deadline, *, proxy: bool) -> None:
         self._budget, self._proxy = budget, proxy
         self._received: list[int] = []
         self._interrupts = True

@@ -8,26 +8,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from agentstated.capture import runners, volatile
-from agentstated.capture.budget import Budget, limit
-from agentstated.capture.follower import Follower
-from agentstated.capture.impatient import ImpatientPipeline
-from agentstated.capture.options import Options
-from agentstated.capture.outcome import Outcome
-from agentstated.capture.pipeline import Pipeline
+from agentstated.capture.container import ContainerCapture
+from agentstated.capture.destination import Destination
+from agentstated.capture.interactive import InteractiveDestination
+from agentstated.capture.options import CaptureOptions
+from agentstated.capture.result import CaptureResult
 from agentstated.capture.scope import Globs
-from agentstated.capture.secrets import SHORTEST_NAMED
-from agentstated.capture.spool_files import SpooledStore
 from agentstated.cli import terminal
 from agentstated.cli.summary import Account, markdown
-from agentstated.containers.access import Access
-from agentstated.containers.container import Container
 from agentstated.errors import EngineError, Error, StoreError, StoreUnavailableError, UsageError
+from agentstated.jobs import tmpfs
+from agentstated.jobs.deadline import Deadline, limit
+from agentstated.redact.env import SHORTEST_NAMED
+from agentstated.runtimes import runner_label
+from agentstated.runtimes.access import Access
+from agentstated.runtimes.container import Container
 from agentstated.settings import DAY, Settings
+from agentstated.spool.files import SpooledStore
 from agentstated.units import format_size, parse_duration
 
 if TYPE_CHECKING:
-    from agentstated.containers.engine import Engine
+    from agentstated.runtimes.docker.runtime import DockerRuntime
 
 # With no --deadline, a store that fails for this many seconds is given up on.
 PATIENCE = 10.0
@@ -64,7 +65,7 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--summary", metavar="FILE", help="append an account of what was kept, in Markdown")
 
 
-def options(args: Namespace, settings: Settings) -> Options:
+def options(args: Namespace, settings: Settings) -> CaptureOptions:
     tags = {}
     for tag in args.tag:
         key, equals, value = os.fsencode(tag).decode(errors="replace").partition("=")
@@ -84,42 +85,46 @@ def options(args: Namespace, settings: Settings) -> Options:
             f"not masking {', '.join(short)}: under {SHORTEST_NAMED} characters would match ordinary text"
         )
     retain = None if args.retain is None else parse_duration(args.retain)
-    return Options(tags, retain, tuple(args.include), names, secrets, everything=True)
+    return CaptureOptions(tags, retain, tuple(args.include), names, secrets, everything=True)
 
 
-def warn_of_unset(options: Options, container: Container) -> None:
+def warn_of_unset(options: CaptureOptions, container: Container) -> None:
     """CI systems give a secret only to the steps that ask for it, which is easily forgotten."""
     if unset := [n for n in options.mask_env if n and n not in os.environ and n not in container.env]:
         terminal.warn(f"no value to mask is set here for {', '.join(unset)}: pass it to this command too")
 
 
-def budget(args: Namespace) -> Budget:
+def budget(args: Namespace) -> Deadline:
     """A bare number is seconds."""
     text = args.deadline
     seconds = None if text is None else parse_duration(text + "s" * text[-1:].isdigit())
     if seconds == 0:
         raise UsageError("--deadline 0 leaves no time to store anything: omit it for no limit")
-    return Budget(seconds, leftovers=bool(args.leftovers))
+    return Deadline(seconds, leftovers=bool(args.leftovers))
 
 
-def open_pipeline(settings: Settings, budget: Budget) -> ImpatientPipeline:
+def open_pipeline(settings: Settings, budget: Deadline) -> InteractiveDestination:
     share = _SILENCE if budget.seconds is None else budget.seconds * _SILENT_SHARE
-    return ImpatientPipeline(settings, min(_SILENCE, share))
+    return InteractiveDestination(settings, min(_SILENCE, share))
 
 
-def attach(engine: "Engine", reference: str, settings: Settings) -> Access:
+def attach(engine: "DockerRuntime", reference: str, settings: Settings) -> Access:
     access = engine.attach(engine.inspect(reference), settings.access)
-    container = volatile.without_stateless(access.container)
+    container = tmpfs.without_stateless(access.container)
     # Only `run` has seen to it that no state lies on a tmpfs.
-    if access.way == "direct" or runners.LABEL not in container.labels or container == access.container:
+    if access.way == "direct" or runner_label.LABEL not in container.labels or container == access.container:
         return access
     access.close()
     return engine.attach(container, "exec")
 
 
 def follower(
-    pipeline: Pipeline, access: Access, options: Options, budget: Budget, progress: terminal.Progress | None
-) -> Follower:
+    pipeline: Destination,
+    access: Access,
+    options: CaptureOptions,
+    budget: Deadline,
+    progress: terminal.Progress | None,
+) -> ContainerCapture:
     def between_reads() -> None:
         if progress and pipeline.uploader.bytes_sent:
             progress.update(pipeline.uploader.bytes_sent)
@@ -127,11 +132,11 @@ def follower(
             # The follower keeps what it has read, and records this as a gap.
             raise EngineError("there was no time left to read all of its files")
 
-    made = Follower(pipeline, access, options, between_reads)
+    made = ContainerCapture(pipeline, access, options, between_reads)
     return made
 
 
-def flush(pipeline: ImpatientPipeline, budget: Budget, progress: terminal.Progress) -> None:
+def flush(pipeline: InteractiveDestination, budget: Deadline, progress: terminal.Progress) -> None:
     """Wait for the store. If it fails, say where the rest is."""
     uploader, began = pipeline.uploader, time.monotonic()
 
@@ -155,7 +160,7 @@ def flush(pipeline: ImpatientPipeline, budget: Budget, progress: terminal.Progre
         raise type(error)(f"{error} ({where} for the next sync or daemon)") from None
 
 
-def ask_daemon(pipeline: Pipeline, deadline: float | None, **request: object) -> dict[str, object]:
+def ask_daemon(pipeline: Destination, deadline: float | None, **request: object) -> dict[str, object]:
     """The answer of the daemon on our state directory. Raises `NoDaemonError`."""
     from agentstated.daemon import control
 
@@ -164,7 +169,7 @@ def ask_daemon(pipeline: Pipeline, deadline: float | None, **request: object) ->
     return control.ask(pipeline.settings.state_dir, message, seconds + 1)
 
 
-def flush_daemon(pipeline: Pipeline, outcome: Outcome, budget: Budget) -> None:
+def flush_daemon(pipeline: Destination, outcome: CaptureResult, budget: Deadline) -> None:
     """Wait until the store has what the daemon has spooled of these sessions."""
     patience = PATIENCE if budget.seconds is None else budget.seconds
     sessions = [session.id for session in outcome.sessions]
@@ -172,7 +177,7 @@ def flush_daemon(pipeline: Pipeline, outcome: Outcome, budget: Budget) -> None:
 
 
 @contextmanager
-def accounting(args: Namespace, pipeline: Pipeline, options: Options) -> Iterator[Account]:
+def accounting(args: Namespace, pipeline: Destination, options: CaptureOptions) -> Iterator[Account]:
     """Write the leftovers and the summary, however the capture ends."""
     account = Account()
     try:
@@ -189,11 +194,11 @@ def accounting(args: Namespace, pipeline: Pipeline, options: Options) -> Iterato
                 file.write(markdown(account, pipeline.store.url, options.tags))
 
 
-def _leave(path: str, pipeline: Pipeline, outcome: Outcome) -> str:
-    from agentstated.capture import leftovers
+def _leave(path: str, pipeline: Destination, outcome: CaptureResult) -> str:
+    from agentstated.spool import export as spool_export
 
     spooled = SpooledStore(pipeline.store, pipeline.settings.state_dir)
-    if not leftovers.write(path, spooled, {session.id for session in outcome.sessions}):
+    if not spool_export.write(path, spooled, {session.id for session in outcome.sessions}):
         return ""
     terminal.warn(
         f"wrote leftovers; to store them later: agentstated sync --leftovers-from {shlex.quote(path)}"
@@ -210,7 +215,7 @@ def _reported(path: str) -> Iterator[None]:
         terminal.warn(f"cannot write {path}: {error.strerror}")
 
 
-def warn_of_losses(outcome: Outcome) -> None:
+def warn_of_losses(outcome: CaptureResult) -> None:
     for session in outcome.sessions:
         for gap in session.gaps:
             terminal.warn(f"session {session.id} may be incomplete: {gap}")

@@ -13,12 +13,12 @@ from collections.abc import Iterable
 
 from agentstated.archive.session import Session
 from agentstated.archive.state import State
-from agentstated.capture.spool_files import open_archive
 from agentstated.cli import selection, terminal
 from agentstated.errors import Exit, UsageError
 from agentstated.review import diffs
 from agentstated.review.diffs import Change, Patch
 from agentstated.settings import Settings
+from agentstated.spool.files import open_archive
 
 _COLOURS: dict[str, terminal.Style] = {"+": "green", "-": "red", "@": "cyan"}
 _MARKED = re.compile(r"^[-+@].*", re.MULTILINE)

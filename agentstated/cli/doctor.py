@@ -13,7 +13,7 @@ from argparse import ArgumentParser, Namespace
 from itertools import chain
 
 from agentstated.cli import terminal
-from agentstated.daemon import checks
+from agentstated.daemon import doctor
 from agentstated.errors import Exit
 from agentstated.settings import Settings
 
@@ -27,7 +27,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace, settings: Settings) -> int:
     done = []
-    for check in chain(checks.of_store(settings), () if args.store_only else checks.of_host(settings)):
+    for check in chain(doctor.of_store(settings), () if args.store_only else doctor.of_host(settings)):
         done.append(check)
         if not args.json:
             result = terminal.paint(f"{check.result:8}", _COLOURS[check.result])

@@ -9,9 +9,10 @@ from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from agentstated.archive import inventory, names
+from agentstated.archive import names
 from agentstated.archive.archive import Archive
-from agentstated.archive.inventory import Holding
+from agentstated.archive.maintenance import inventory
+from agentstated.archive.maintenance.inventory import Holding
 from agentstated.archive.names import Point
 from agentstated.archive.parallel import ahead
 from agentstated.cli import terminal

@@ -9,11 +9,11 @@ examples:
 from argparse import ArgumentParser, Namespace
 
 from agentstated.archive.records import KINDS
-from agentstated.capture.spool_files import open_archive
 from agentstated.cli import filters, terminal
 from agentstated.errors import Exit
 from agentstated.review.search import Match, Results, search
 from agentstated.settings import Settings
+from agentstated.spool.files import open_archive
 
 _PROBLEMS_SHOWN = 10
 

@@ -10,24 +10,24 @@ from contextlib import ExitStack, suppress
 
 from msgspec.structs import replace
 
-from agentstated.capture import volatile
-from agentstated.capture.budget import Budget, limit
-from agentstated.capture.follower import Follower
-from agentstated.capture.impatient import ImpatientPipeline
-from agentstated.capture.ledger import Ledgers
-from agentstated.capture.options import Options
-from agentstated.capture.outcome import Outcome, losses
-from agentstated.capture.site import RETAIN_LABEL
+from agentstated.capture.container import ContainerCapture
+from agentstated.capture.context import RETAIN_LABEL
+from agentstated.capture.interactive import InteractiveDestination
+from agentstated.capture.options import CaptureOptions
+from agentstated.capture.result import CaptureResult, losses
 from agentstated.cli import capturing, terminal
 from agentstated.cli.cancellation import Cancellation
 from agentstated.cli.summary import Account
-from agentstated.containers import launch
-from agentstated.containers.access import Access
-from agentstated.containers.container import Container
-from agentstated.containers.engine import Engine
-from agentstated.containers.launch_arguments import Arguments
 from agentstated.errors import Error, Exit, NoDaemonError, NotFoundError, RefusedError, UsageError
-from agentstated.restore import at_start
+from agentstated.jobs import tmpfs
+from agentstated.jobs.deadline import Deadline, limit
+from agentstated.restore import on_start
+from agentstated.runtimes.access import Access
+from agentstated.runtimes.container import Container
+from agentstated.runtimes.docker import run_cli
+from agentstated.runtimes.docker.run_args import Arguments
+from agentstated.runtimes.docker.runtime import DockerRuntime
+from agentstated.state.ledger import Ledgers
 from agentstated.units import format_size, parse_duration
 
 _POLL = 0.005
@@ -38,26 +38,26 @@ class Job:
     def __init__(
         self,
         args: Namespace,
-        pipeline: ImpatientPipeline,
-        options: Options,
-        budget: Budget,
+        pipeline: InteractiveDestination,
+        options: CaptureOptions,
+        budget: Deadline,
         signals: Cancellation,
     ) -> None:
         self._args, self._pipeline, self._options = args, pipeline, options
         self._budget, self._signals = budget, signals
         self._checked = pipeline.check()
-        self._engine = Engine(pipeline.host)
+        self._engine = DockerRuntime(pipeline.host)
         self._access: Access | None = None
         self._code: int | None = None
         # By session, the paths that an earlier container had lost. They are no fault of this one.
         self._lost_before: dict[str, set[str]] = {}
 
     def run(self, arguments: Arguments) -> int:
-        arguments, volumes = arguments.with_volumes(volatile.may_hold_state)
+        arguments, volumes = arguments.with_volumes(tmpfs.may_hold_state)
         self._signals.defer()
-        if not (created := launch.create(arguments, self._signals.cancelled)):
+        if not (created := run_cli.create(arguments, self._signals.cancelled)):
             self._signals.resume()
-            return launch.DOCKER_FAILED
+            return run_cli.DOCKER_FAILED
         self._id, self._ledgers = created, Ledgers(self._pipeline.ledgers, created)
         with ExitStack() as held, ExitStack() as unstarted:
             unstarted.callback(self._remove)
@@ -66,22 +66,22 @@ class Job:
             held.callback(os.close, claim)
             self._signals.resume()
             if volumes:
-                launch.set_up_volumes(created, volumes)
+                run_cli.set_up_volumes(created, volumes)
                 paths = ", ".join(volume.path for volume in volumes)
                 terminal.warn(f"using temporary volumes in place of tmpfs, so that no state is lost: {paths}")
             self._prepare(self._engine.inspect(created))
             self._signals.defer()
-            client = launch.start(created, arguments)
+            client = run_cli.start(created, arguments)
             # If Docker cannot be asked, the agent may be running.
             undo = unstarted.pop_all()
             if not self._started(client):
                 code = self._engine.wait(created)
                 undo.close()
-                return code if code in _NOT_RUNNABLE else launch.DOCKER_FAILED
+                return code if code in _NOT_RUNNABLE else run_cli.DOCKER_FAILED
             return self._attend(client)
 
     def _prepare(self, container: Container) -> None:
-        if place := volatile.stranded(container):
+        if place := tmpfs.stranded(container):
             raise UsageError(
                 f"state in {place} would vanish with its tmpfs: move it, or mount a volume there"
             )
@@ -89,9 +89,9 @@ class Job:
             parse_duration(retain)
         capturing.warn_of_unset(self._options, container)
         settings = self._pipeline.settings
-        if self._args.restore and container.labels.get(at_start.LABEL) is None:
-            raise UsageError(f"--restore has no effect, as the image has the same {at_start.LABEL} label")
-        request = at_start.wanted(container, settings)
+        if self._args.restore and container.labels.get(on_start.LABEL) is None:
+            raise UsageError(f"--restore has no effect, as the image has the same {on_start.LABEL} label")
+        request = on_start.wanted(container, settings)
         if request and request.reference == "latest" and container.workspace.origin == "name":
             terminal.warn("without --workspace, `latest` is that of earlier containers with the same --name")
         self._checked.result()
@@ -100,9 +100,9 @@ class Job:
         with suppress(NoDaemonError):
             until = time.monotonic() + settings.restore.deadline
             capturing.ask_daemon(self._pipeline, until, ask="settle", workspace=request.workspace)
-        fetched = at_start.fetch(self._pipeline.archive, container, request, settings)
+        fetched = on_start.fetch(self._pipeline.archive, container, request, settings)
         with self._engine.attach(container, settings.access) as access:
-            for note in at_start.apply(settings, fetched, container, access.filesystem):
+            for note in on_start.apply(settings, fetched, container, access.filesystem):
                 terminal.warn(note)
         for session, point in fetched.heads:
             self._lost_before[session.id] = set(losses(session.state(point)))
@@ -171,7 +171,7 @@ class Job:
         if not read_to_end:
             raise Error("the container could not be read to its end")
 
-    def _capture(self, account: Account) -> Follower:
+    def _capture(self, account: Account) -> ContainerCapture:
         with capturing.attach(self._engine, self._id, self._pipeline.settings) as self._access:
             follower = capturing.follower(self._pipeline, self._access, self._options, self._budget, None)
             try:
@@ -182,7 +182,7 @@ class Job:
                     account.outcome = found
         return follower
 
-    def _own(self, outcome: Outcome) -> Outcome:
+    def _own(self, outcome: CaptureResult) -> CaptureResult:
         sessions = [
             replace(s, lost={p: why for p, why in s.lost.items() if p not in self._lost_before.get(s.id, ())})
             for s in outcome.sessions

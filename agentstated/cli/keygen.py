@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pyrage
 
-from agentstated.capture.spool_files import make_private
 from agentstated.cli import terminal
 from agentstated.errors import Exit, RefusedError
 from agentstated.settings import Settings
+from agentstated.spool.files import make_private
 
 
 def configure(parser: ArgumentParser) -> None:

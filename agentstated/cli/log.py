@@ -16,7 +16,7 @@ from itertools import islice
 
 import msgspec
 
-from agentstated.claude.events import Event, EventKind
+from agentstated.agents.claude.events import Event, EventKind
 from agentstated.cli import filters, selection, terminal
 from agentstated.errors import Exit, UsageError
 from agentstated.review.conversation import Conversation

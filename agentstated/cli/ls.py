@@ -10,12 +10,12 @@ import os
 from argparse import ArgumentParser, Namespace
 
 from agentstated import config
-from agentstated.capture.spool_files import open_archive
 from agentstated.cli import filters, terminal
 from agentstated.daemon.systemd import SERVICE_DIR
 from agentstated.errors import Error, Exit, StoreError
 from agentstated.review.catalog import Catalog, Row
 from agentstated.settings import Settings
+from agentstated.spool.files import open_archive
 from agentstated.units import format_size
 
 SHOWN = 50

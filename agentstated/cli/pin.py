@@ -7,12 +7,12 @@ examples:
 
 from argparse import ArgumentParser, Namespace
 
-from agentstated.archive import inventory, pins
 from agentstated.archive.archive import Archive
-from agentstated.capture import spool_files
+from agentstated.archive.maintenance import inventory, pins
 from agentstated.cli import selection, terminal
 from agentstated.errors import Exit
 from agentstated.settings import Settings
+from agentstated.spool import files as spool_files
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -12,12 +12,12 @@ from argparse import ArgumentParser, Namespace
 from collections import Counter
 
 from agentstated import config
-from agentstated.archive import pruning
 from agentstated.archive.archive import Archive
-from agentstated.capture.spool_files import SpooledStore
+from agentstated.archive.maintenance import pruning
 from agentstated.cli import terminal
 from agentstated.errors import Exit
 from agentstated.settings import Settings
+from agentstated.spool.files import SpooledStore
 from agentstated.units import format_size
 
 _LIMITS = (

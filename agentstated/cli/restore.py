@@ -19,16 +19,16 @@ from itertools import islice
 import msgspec
 
 from agentstated import config
+from agentstated.agents.claude.paths import absolute
 from agentstated.archive.layout import unescape
 from agentstated.archive.records import KINDS, Kind
-from agentstated.capture.spool_files import open_archive
-from agentstated.claude.paths import absolute
 from agentstated.cli import selection, terminal
-from agentstated.containers.container import Container
-from agentstated.containers.filesystem import Filesystem
 from agentstated.errors import Exit, RefusedError, UsageError
-from agentstated.restore.restorer import Options, Report, restore
+from agentstated.fs.base import Filesystem
+from agentstated.restore.restorer import RestoreOptions, RestoreReport, restore
+from agentstated.runtimes.container import Container
 from agentstated.settings import Settings
+from agentstated.spool.files import open_archive
 from agentstated.units import format_size
 
 _LISTED = 20
@@ -53,7 +53,7 @@ def run(args: Namespace, settings: Settings) -> int:
         raise UsageError(f"--workdir takes an absolute path in the target, not {args.workdir!r}")
     # A plan is many small records that all live until the end, so looking for cycles among them is wasted.
     gc.set_threshold(200_000)
-    options = Options(
+    options = RestoreOptions(
         force=args.force,
         dry_run=args.dry_run,
         only=_kinds(args.only),
@@ -64,9 +64,9 @@ def run(args: Namespace, settings: Settings) -> int:
         session, point = selection.chosen(args, settings)
         target = _folder(args, settings)
     else:
-        from agentstated.containers.engine import Engine
+        from agentstated.runtimes.docker.runtime import DockerRuntime
 
-        engine = Engine(config.host_id(settings))
+        engine = DockerRuntime(config.host_id(settings))
         container = engine.inspect(args.container)
         workspace = _workspace(container, args.workspace)
         session = open_archive(settings).find(args.session, workspace)
@@ -110,23 +110,23 @@ def _workspace(container: Container, asked: str | None) -> str | None:
 
 @contextmanager
 def _folder(args: Namespace, settings: Settings) -> Iterator[tuple[Container, Filesystem]]:
-    from agentstated.containers.direct import DirectFilesystem
-    from agentstated.containers.folder import folder_container
+    from agentstated.fs.local import LocalFilesystem
+    from agentstated.runtimes.folder import folder_container
 
     container = folder_container(args.to, args.workspace, config.host_id(settings))
     if args.dry_run and not os.path.lexists(args.to):
         from tempfile import TemporaryDirectory
 
-        with TemporaryDirectory() as empty, DirectFilesystem.of_folder(empty) as fs:
+        with TemporaryDirectory() as empty, LocalFilesystem.of_folder(empty) as fs:
             yield container, fs
         return
     if not os.path.lexists(args.to):
         os.makedirs(args.to)
-    with DirectFilesystem.of_folder(args.to) as fs:
+    with LocalFilesystem.of_folder(args.to) as fs:
         yield container, fs
 
 
-def _resume_command(report: Report, container: Container) -> str:
+def _resume_command(report: RestoreReport, container: Container) -> str:
     layout = report.layout
     work, home, folder = unescape(layout.work) or "/", unescape(layout.home), unescape(layout.config)
     claude = ["claude", "--resume", report.session]
@@ -143,7 +143,7 @@ def _resume_command(report: Report, container: Container) -> str:
     )
 
 
-def _print(report: Report, args: Namespace, resume: str | None) -> None:
+def _print(report: RestoreReport, args: Namespace, resume: str | None) -> None:
     limit = None if report.dry_run else _LISTED
 
     def section(title: str, paths: Mapping[str, str]) -> None:

@@ -11,16 +11,18 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from agentstated.archive import inventory, names, removal
+from agentstated.archive import names
 from agentstated.archive.archive import Archive
-from agentstated.archive.inventory import Holding, Part
+from agentstated.archive.maintenance import inventory, removal
+from agentstated.archive.maintenance.inventory import Holding, Part
+from agentstated.archive.maintenance.removal import Deletion, Remover
 from agentstated.archive.parallel import ahead
-from agentstated.archive.removal import Deletion, Remover
-from agentstated.capture import ledger, spool_files
 from agentstated.cli import terminal
 from agentstated.errors import DamagedError, Exit, NewerFormatError, NotFoundError, RefusedError, UsageError
 from agentstated.review import catalog
 from agentstated.settings import Settings
+from agentstated.spool import files as spool_files
+from agentstated.state import ledger
 from agentstated.units import format_size
 
 

@@ -10,10 +10,10 @@ examples:
 
 from argparse import REMAINDER, ArgumentParser, Namespace
 
-from agentstated.capture import runners
 from agentstated.cli import capturing, terminal
-from agentstated.containers import identity, launch_arguments
 from agentstated.errors import UsageError
+from agentstated.runtimes import runner_label, workspace
+from agentstated.runtimes.docker import run_args
 from agentstated.settings import Settings
 
 
@@ -30,19 +30,21 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace, settings: Settings) -> int:
     from agentstated.cli.cancellation import Cancellation, CancelledError
     from agentstated.cli.job import Job
-    from agentstated.containers import launch
-    from agentstated.restore import at_start
+    from agentstated.restore import on_start
+    from agentstated.runtimes.docker import run_cli
 
     if args.docker[:1] != ["--"]:
         raise UsageError("put -- before Docker's arguments, as in `agentstated run -- IMAGE`")
     for flag in ("workspace", "restore"):
         if getattr(args, flag) == "":
             raise UsageError(f"--{flag} is empty: give it a value, or omit it")
-    labels = {identity.WORKSPACE: args.workspace, at_start.LABEL: args.restore}
-    labels = {key: value for key, value in labels.items() if value} | {runners.LABEL: runners.label(settings)}
-    arguments = launch_arguments.parse(args.docker[1:]).labelled(labels)
+    labels = {workspace.WORKSPACE: args.workspace, on_start.LABEL: args.restore}
+    labels = {key: value for key, value in labels.items() if value} | {
+        runner_label.LABEL: runner_label.label(settings)
+    }
+    arguments = run_args.parse(args.docker[1:]).labelled(labels)
     options, budget = capturing.options(args, settings), capturing.budget(args)
-    launch.use_context()
+    run_cli.use_context()
     try:
         signals = Cancellation(budget, proxy=arguments.switch("--sig-proxy", default=True))
         with capturing.open_pipeline(settings, budget) as pipeline:

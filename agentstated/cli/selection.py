@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 
 from agentstated.archive.names import Point
 from agentstated.archive.session import Session
-from agentstated.capture.spool_files import open_archive
 from agentstated.settings import Settings
+from agentstated.spool.files import open_archive
 
 
 def add_session(parser: ArgumentParser, *, moment: bool = True) -> None:

@@ -4,7 +4,7 @@ import re
 import shlex
 from dataclasses import dataclass, field
 
-from agentstated.capture.outcome import Outcome, SessionOutcome
+from agentstated.capture.result import CaptureResult, SessionResult
 from agentstated.cli import terminal
 from agentstated.units import format_size
 
@@ -13,7 +13,7 @@ _LISTED = 50
 
 @dataclass
 class Account:
-    outcome: Outcome = field(default_factory=Outcome)
+    outcome: CaptureResult = field(default_factory=CaptureResult)
     # Why the store lacks some of it.
     failure: str = ""
     # The name of the archive that holds the rest.
@@ -42,7 +42,7 @@ def markdown(account: Account, store: str, tags: dict[str, str]) -> str:
     return "\n" + "\n\n".join(parts) + "\n"
 
 
-def _row(session: SessionOutcome, failed: bool) -> str:
+def _row(session: SessionResult, failed: bool) -> str:
     state = "incomplete" if session.lost or session.gaps else "not confirmed" if failed else "stored"
     cells = (_code(session.id), _code(session.title[:100]), session.files, format_size(session.size), state)
     return "| " + " | ".join(str(cell).replace("|", "\N{BROKEN BAR}") for cell in cells) + " |"

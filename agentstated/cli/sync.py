@@ -17,18 +17,18 @@ import msgspec
 from msgspec.structs import replace
 
 from agentstated import logs
-from agentstated.capture.budget import Budget, limit
-from agentstated.capture.ledger import Ledgers
-from agentstated.capture.options import Options
-from agentstated.capture.outcome import Outcome
-from agentstated.capture.pipeline import Pipeline
+from agentstated.capture.destination import Destination
+from agentstated.capture.options import CaptureOptions
+from agentstated.capture.result import CaptureResult
 from agentstated.capture.scope import Globs
 from agentstated.cli import capturing, terminal
-from agentstated.containers.access import Access
-from agentstated.containers.folder import FolderAccess, folder_container
 from agentstated.errors import Exit, NoDaemonError, NotFoundError, RefusedError, UsageError
+from agentstated.jobs.deadline import Deadline, limit
 from agentstated.paths import within
+from agentstated.runtimes.access import Access
+from agentstated.runtimes.folder import FolderAccess, folder_container
 from agentstated.settings import Settings
+from agentstated.state.ledger import Ledgers
 from agentstated.units import format_size
 
 _CLAIM_WAIT = 60.0
@@ -97,12 +97,12 @@ def run(args: Namespace, settings: Settings) -> int:
 
 
 def _store_leftovers(args: Namespace, settings: Settings) -> int:
-    from agentstated.capture import leftovers
-    from agentstated.stores.opening import open_store
+    from agentstated.spool import export as spool_export
+    from agentstated.stores.factory import open_store
 
     if args.tag or args.retain or args.include or args.mask_env or args.workspace:
         raise UsageError("leftovers are stored as they were captured: --leftovers-from takes no more options")
-    gained = leftovers.store_from(args.leftovers_from, open_store(settings))
+    gained = spool_export.store_from(args.leftovers_from, open_store(settings))
     if args.json:
         terminal.print_json({"sessions": [{"id": s, "objects": count} for s, count in gained.items()]})
     else:
@@ -111,11 +111,11 @@ def _store_leftovers(args: Namespace, settings: Settings) -> int:
     return Exit.OK
 
 
-def _open(args: Namespace, pipeline: Pipeline, options: Options) -> tuple[Access, Options]:
+def _open(args: Namespace, pipeline: Destination, options: CaptureOptions) -> tuple[Access, CaptureOptions]:
     if args.container:
-        from agentstated.containers.engine import Engine
+        from agentstated.runtimes.docker.runtime import DockerRuntime
 
-        return capturing.attach(Engine(pipeline.host), args.container, pipeline.settings), options
+        return capturing.attach(DockerRuntime(pipeline.host), args.container, pipeline.settings), options
     folder = os.path.realpath(os.path.expanduser(args.root or args.claude_dir or ""))
     if not (args.root or args.claude_dir) or not os.path.isdir(folder):
         raise NotFoundError(f"there is no folder {args.root or args.claude_dir!r}: check the path")
@@ -136,8 +136,8 @@ def _from_here(globs: tuple[str, ...], root: str) -> list[str]:
 
 
 def _claim_or_delegate(
-    stack: ExitStack, pipeline: Pipeline, access: Access, options: Options, budget: Budget
-) -> Outcome | None:
+    stack: ExitStack, pipeline: Destination, access: Access, options: CaptureOptions, budget: Deadline
+) -> CaptureResult | None:
     """Take the container's claim, or else have the daemon that holds it do the reading."""
     ledgers, began = Ledgers(pipeline.ledgers, access.container.id), time.monotonic()
     while (claim := ledgers.claim()) is None:
@@ -151,7 +151,7 @@ def _claim_or_delegate(
                 recipients=pipeline.codec.recipients,
             )
             if answer.get("outcome"):
-                return msgspec.convert(answer["outcome"], Outcome)
+                return msgspec.convert(answer["outcome"], CaptureResult)
         if time.monotonic() >= (limit(budget.read_by) or began + _CLAIM_WAIT):
             raise RefusedError(
                 f"another agentstated is capturing {access.container.name}: try again when it ends"

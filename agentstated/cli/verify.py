@@ -12,15 +12,15 @@ import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
 
-from agentstated.archive import inventory, verification
 from agentstated.archive.archive import Archive
-from agentstated.archive.inventory import Holding
+from agentstated.archive.maintenance import inventory, verification
+from agentstated.archive.maintenance.inventory import Holding
+from agentstated.archive.maintenance.verification import Verdict
 from agentstated.archive.parallel import ahead
-from agentstated.archive.verification import Verdict
-from agentstated.capture.spool_files import SpooledStore
 from agentstated.cli import terminal
 from agentstated.errors import Exit, NotFoundError, UsageError
 from agentstated.settings import Settings
+from agentstated.spool.files import SpooledStore
 from agentstated.units import format_size
 
 _SESSIONS_AT_ONCE = 3

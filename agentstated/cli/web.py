@@ -9,10 +9,10 @@ import contextlib
 import signal
 from argparse import ArgumentParser, Namespace
 
-from agentstated.capture.spool_files import open_archive
 from agentstated.cli import terminal
 from agentstated.errors import Exit, UsageError
 from agentstated.settings import Settings
+from agentstated.spool.files import open_archive
 
 
 def configure(parser: ArgumentParser) -> None:

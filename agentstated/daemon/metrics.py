@@ -7,14 +7,14 @@ from prometheus_client import CollectorRegistry, ProcessCollector, start_http_se
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from agentstated.daemon.report import Report
+from agentstated.daemon.status import Status
 from agentstated.errors import UsageError
 from agentstated.settings import MetricsSettings
 
 _PREFIX = "agentstated_"
 
 
-def serve(settings: MetricsSettings, report: Callable[[], Report]) -> Callable[[], None]:
+def serve(settings: MetricsSettings, report: Callable[[], Status]) -> Callable[[], None]:
     """Answer scrapes in the background. Returns the function that stops it."""
     assert settings.port
     registry = CollectorRegistry()
@@ -35,7 +35,7 @@ def serve(settings: MetricsSettings, report: Callable[[], Report]) -> Callable[[
     return stop
 
 
-def families(report: Report) -> Iterator[Metric]:
+def families(report: Status) -> Iterator[Metric]:
     spool, containers = report.spool, report.containers
     sessions = [session for container in containers for session in container.sessions]
     lag = max([spool.lag, *(session.lag for session in sessions)])
@@ -69,7 +69,7 @@ def families(report: Report) -> Iterator[Metric]:
 
 
 class _Collector(Collector):
-    def __init__(self, report: Callable[[], Report]) -> None:
+    def __init__(self, report: Callable[[], Status]) -> None:
         self._report = report
 
     def collect(self) -> Iterator[Metric]:

@@ -16,18 +16,18 @@ from msgspec.structs import replace
 
 from agentstated import logs
 from agentstated.archive.codec import Codec
-from agentstated.capture import spool_files
-from agentstated.capture.options import Options
-from agentstated.capture.pipeline import Pipeline
-from agentstated.containers.engine import Engine
-from agentstated.daemon import control, report, systemd
-from agentstated.daemon.chores import Chores, first_answer, probe
+from agentstated.capture.destination import Destination
+from agentstated.capture.options import CaptureOptions
+from agentstated.daemon import control, status, systemd
 from agentstated.daemon.control import Message
-from agentstated.daemon.fleet import Fleet
+from agentstated.daemon.maintenance import Maintenance, first_answer, probe
+from agentstated.daemon.supervisor import Supervisor
 from agentstated.errors import Error, Exit, RefusedError, StoreError, UsageError
 from agentstated.logs import log
+from agentstated.runtimes.docker.runtime import DockerRuntime
 from agentstated.settings import MINUTE, Settings
-from agentstated.stores.opening import open_store
+from agentstated.spool import files as spool_files
+from agentstated.stores.factory import open_store
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _TICK = 1.0
@@ -63,15 +63,15 @@ class Service:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         logs.configure(self._settings.log_level)
         self._take_state_dir()
-        with Pipeline(self._settings) as self._pipeline:
-            self._chores = Chores(self._pipeline)
+        with Destination(self._settings) as self._pipeline:
+            self._chores = Maintenance(self._pipeline)
             engine = None
             if not self._wait_for_engine:
-                engine = Engine(self._pipeline.host)
+                engine = DockerRuntime(self._pipeline.host)
                 engine.version()
             self._chores.check_store()
             self._serve_metrics(self._settings)
-            self._fleet = Fleet(self._pipeline, engine)
+            self._fleet = Supervisor(self._pipeline, engine)
             self._server = control.Server(self._settings.state_dir, self._handle)
             self._started.set()
             try:
@@ -195,10 +195,10 @@ class Service:
         log().info("stopped, with everything stored")
         return True
 
-    def report(self) -> report.Report:
+    def report(self) -> status.Status:
         self._started.wait()
         fleet, chores = self._fleet, self._chores
-        spool, containers, problems = report.spool_and_containers(self._pipeline, fleet.workers)
+        spool, containers, problems = status.spool_and_containers(self._pipeline, fleet.workers)
         problems = list(
             dict.fromkeys(filter(None, (fleet.engine_error, chores.store_error, *problems, *self._stuck())))
         )
@@ -206,7 +206,7 @@ class Service:
             *(fleet.arrivals.notices if fleet.arrivals else ()),
             *filter(None, (chores.prune_error, self._refused)),
         ]
-        return report.Report(
+        return status.Status(
             fleet.ready,
             not problems,
             problems,
@@ -228,7 +228,7 @@ class Service:
                 raise UsageError("the daemon that captures this container has other encryption settings")
             worker = self._fleet.worker(request["container"])
             options, deadline = (
-                msgspec.convert(request["options"], Options),
+                msgspec.convert(request["options"], CaptureOptions),
                 time.monotonic() + request["seconds"],
             )
             answer = {"outcome": worker and worker.flush(options, deadline)}

@@ -7,18 +7,19 @@ from collections.abc import Callable, Collection
 from concurrent.futures import CancelledError
 from contextlib import nullcontext, suppress
 
-from agentstated.capture import endings, runners
-from agentstated.capture.follower import Follower
-from agentstated.capture.ledger import Ledgers
-from agentstated.capture.options import Options
-from agentstated.capture.outcome import Outcome
-from agentstated.capture.pipeline import Pipeline
-from agentstated.containers.access import Access
-from agentstated.containers.container import Container
-from agentstated.containers.engine import Engine, RemovedError
+from agentstated.capture import abandoned
+from agentstated.capture.container import ContainerCapture
+from agentstated.capture.destination import Destination
+from agentstated.capture.options import CaptureOptions
+from agentstated.capture.result import CaptureResult
 from agentstated.errors import EngineError, Error, NotFoundError
 from agentstated.logs import log
+from agentstated.runtimes import runner_label
+from agentstated.runtimes.access import Access
+from agentstated.runtimes.container import Container
+from agentstated.runtimes.docker.runtime import DockerRuntime, RemovedError
 from agentstated.settings import Settings
+from agentstated.state.ledger import Ledgers
 
 ENABLE_LABEL = "agentstated.enable"
 _NO = ("false", "0", "no", "off")
@@ -36,14 +37,14 @@ def is_wanted(container: Container, settings: Settings) -> bool:
 
 class Worker:
     def __init__(
-        self, pipeline: Pipeline, engine: Engine, container: str, prepare: Callable[[Access], None]
+        self, pipeline: Destination, engine: DockerRuntime, container: str, prepare: Callable[[Access], None]
     ) -> None:
         """`prepare` runs once a container is attached, and before it is captured."""
         self._pipeline, self._engine, self._prepare, self.id = pipeline, engine, prepare, container
         self._ledgers = Ledgers(pipeline.ledgers, container)
         self.container: Container | None = None
         self.access: Access | None = None
-        self.follower: Follower | None = None
+        self.follower: ContainerCapture | None = None
         # Why the container is not being captured, though it should be.
         self.problem: str | None = None
         # There is nothing more to do until Docker reports an event.
@@ -92,7 +93,9 @@ class Worker:
             if self.follower:
                 self.follower.stop(deadline)
 
-    def flush(self, options: Options, deadline: float, unless_among: Collection[str] = ()) -> Outcome | None:
+    def flush(
+        self, options: CaptureOptions, deadline: float, unless_among: Collection[str] = ()
+    ) -> CaptureResult | None:
         """Have everything spooled now. None if this worker is not following, or no longer is."""
         future = None
         while self.running and time.monotonic() < deadline and self.id not in unless_among:
@@ -133,8 +136,8 @@ class Worker:
         try:
             with self._await_start() or nullcontext() as early:
                 self.container = container = early.container if early else self._engine.inspect(self.id)
-                runner = container.labels.get(runners.LABEL, "")
-                if runners.is_capturing(runner, self._pipeline.settings):
+                runner = container.labels.get(runner_label.LABEL, "")
+                if runner_label.is_capturing(runner, self._pipeline.settings):
                     return
                 done = container.state == "stopped" and self._ledgers.finished == container.started_ns
                 if done or container.state == "created" or not is_wanted(container, self._pipeline.settings):
@@ -173,7 +176,7 @@ class Worker:
                     return
             try:
                 with self._lock:
-                    self.follower = follower = Follower(self._pipeline, access, Options())
+                    self.follower = follower = ContainerCapture(self._pipeline, access, CaptureOptions())
                     if self._stop_by is not None:
                         follower.stop(self._stop_by)
                 self.problem = None
@@ -190,7 +193,7 @@ class Worker:
                 self.littered = True
         self.settled = self._ledgers.finished == access.container.started_ns and not self._again
 
-    def _report(self, container: Container, outcome: Outcome) -> None:
+    def _report(self, container: Container, outcome: CaptureResult) -> None:
         for session in outcome.sessions:
             if session.gaps or session.lost:
                 log().warning(
@@ -218,7 +221,7 @@ class Worker:
                 unread = wanted and self._ran and ledgers.finished is None
                 if unread and self.container is None:
                     log().info("a container was removed before it could be looked at", container=self.id[:12])
-                for session in endings.close_unread(
+                for session in abandoned.close_unread(
                     self._pipeline, ledgers, ledgers.sessions(), reason, restored=unread
                 ):
                     log().warning("session closed incomplete", session=session, gaps=[reason])

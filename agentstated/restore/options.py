@@ -9,13 +9,13 @@ from agentstated.archive.records import KINDS, Kind
 
 
 @dataclass(frozen=True)
-class Options:
+class RestoreOptions:
     force: bool = False
     dry_run: bool = False
     only: frozenset[Kind] = frozenset(KINDS)
     # Overwrite and delete nothing, and write neither into a bind mount nor into a volume that holds state.
     additive: bool = False
-    # `Report.filled_volumes` of the additive restores just before this one: their state is our own.
+    # `RestoreReport.filled_volumes` of the additive restores just before this one: their state is our own.
     filled_volumes: frozenset[str] = frozenset()
     # The time given to the newest of Claude's own files, which orders sessions for `--continue`. Zero is now.
     touched_ns: int = 0
@@ -26,7 +26,7 @@ class Options:
     config: str = ""
 
 
-class Report(Struct):
+class RestoreReport(Struct):
     """Paths are the target's. The maps give a reason for each path. A dry run reports what would be."""
 
     session: str

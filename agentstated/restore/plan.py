@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from stat import S_ISDIR
 
-from agentstated.containers.container import Container
 from agentstated.paths import parents
-from agentstated.restore.options import Options
-from agentstated.restore.survey import Item
+from agentstated.restore.options import RestoreOptions
+from agentstated.restore.target import TargetItem
+from agentstated.runtimes.container import Container
 
 
 class Standing(Enum):
@@ -34,18 +34,18 @@ _CONFLICTS = {
 
 @dataclass
 class Plan:
-    writes: list[Item] = field(default_factory=list)
+    writes: list[TargetItem] = field(default_factory=list)
     # Children come before their folders.
-    removals: list[Item] = field(default_factory=list)
+    removals: list[TargetItem] = field(default_factory=list)
     # What must be saved before any of the above.
-    forced: list[Item] = field(default_factory=list)
-    unchanged: list[Item] = field(default_factory=list)
+    forced: list[TargetItem] = field(default_factory=list)
+    unchanged: list[TargetItem] = field(default_factory=list)
     conflicts: dict[str, str] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
 
 
-def is_folder(item: Item) -> bool:
+def is_folder(item: TargetItem) -> bool:
     return bool(item.found and S_ISDIR(item.found.mode))
 
 
@@ -62,11 +62,11 @@ def obstacle(container: Container, path: str) -> str | None:
 
 
 def decide(
-    items: Mapping[str, Item],
+    items: Mapping[str, TargetItem],
     standings: Mapping[str, Standing],
     links: Set[str],
     container: Container,
-    options: Options,
+    options: RestoreOptions,
 ) -> Plan:
     """`standings` covers every item that found something other than a folder.
 

@@ -4,11 +4,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from agentstated.archive.layout import unescape
-from agentstated.capture.ledger import Ledgers
-from agentstated.capture.spool_files import make_private
-from agentstated.containers.container import Container
-from agentstated.containers.filesystem import Filesystem
-from agentstated.restore import at_start
+from agentstated.fs.base import Filesystem
+from agentstated.restore import on_start
+from agentstated.runtimes.container import Container
+from agentstated.spool.files import make_private
+from agentstated.state.ledger import Ledgers
 
 
 class Receipt:
@@ -19,7 +19,7 @@ class Receipt:
         self._path = ledgers / container.id / "receipt"
 
     def keep(self, fs: Filesystem) -> None:
-        marker = at_start.read_marker(self._container, fs) or ""
+        marker = on_start.read_marker(self._container, fs) or ""
         with suppress(OSError):
             make_private(self._path.parent)
             self._path.write_text(f"{self._container.started_ns}\n{marker}", errors="replace")
@@ -29,11 +29,11 @@ class Receipt:
         try:
             started, _, marker = self._path.read_text(errors="replace").partition("\n")
         except OSError:
-            return bool(fs and at_start.read_marker(self._container, fs))
+            return bool(fs and on_start.read_marker(self._container, fs))
         if started != str(self._container.started_ns) and self._was_in_memory():
             return False
-        if fs and marker and not at_start.read_marker(self._container, fs):
-            at_start.write_marker(fs, marker)
+        if fs and marker and not on_start.read_marker(self._container, fs):
+            on_start.write_marker(fs, marker)
         return True
 
     def _was_in_memory(self) -> bool:

@@ -4,20 +4,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from posixpath import basename, dirname, join
 
+from agentstated.agents.claude.paths import absolute
+from agentstated.agents.claude.slug import slug
 from agentstated.archive.layout import Layout, escape, unescape
 from agentstated.archive.records import Provenance
-from agentstated.claude.paths import absolute
-from agentstated.claude.slug import slug
-from agentstated.containers.container import Container
 from agentstated.paths import within
-from agentstated.restore.accounts import Account, Accounts
-from agentstated.restore.options import Options
+from agentstated.restore.options import RestoreOptions
+from agentstated.restore.users import Account, Accounts
+from agentstated.runtimes.container import Container
 
 _TEMP_VARIABLES = ("CLAUDE_CODE_TMPDIR", "TMPDIR", "TMP")
 
 
 @dataclass(frozen=True)
-class Destination:
+class Placement:
     container: Container
     accounts: Accounts
     # Whether the recorded folders exist there.
@@ -36,7 +36,9 @@ class Destination:
         return {} if self.is_folder else self.container.env
 
 
-def agent(old: Layout, source: Provenance, target: Destination, options: Options) -> tuple[Account, bool]:
+def agent(
+    old: Layout, source: Provenance, target: Placement, options: RestoreOptions
+) -> tuple[Account, bool]:
     """Who will run the agent, and whether the recorded paths still hold for them."""
     container, accounts = target.container, target.accounts
     account, kept = Account("", old.uid, old.gid, unescape(old.home)), True
@@ -64,7 +66,7 @@ def _user(user: str) -> str:
     return "0" if user in ("", "root", "0:0", "root:root") else user
 
 
-def working_directory(old: Layout, source: Provenance, target: Destination, home: str) -> str:
+def working_directory(old: Layout, source: Provenance, target: Placement, home: str) -> str:
     work, container = unescape(old.work), target.container
     offered = absolute(container.workdir) or "/"
     if target.is_folder or target.work_is_nested:
@@ -80,9 +82,7 @@ def working_directory(old: Layout, source: Provenance, target: Destination, home
     return work if target.has_work and not redirected else offered
 
 
-def relocated(
-    old: Layout, target: Destination, account: Account, kept: bool, work: str, config: str
-) -> Layout:
+def relocated(old: Layout, target: Placement, account: Account, kept: bool, work: str, config: str) -> Layout:
     """`work` is a real path. `config` overrides the config directory."""
     env, home = target.env, account.home
     old_home, old_work, old_config = unescape(old.home), unescape(old.work), unescape(old.config)

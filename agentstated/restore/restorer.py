@@ -10,23 +10,23 @@ from agentstated.archive.names import Point
 from agentstated.archive.records import Header
 from agentstated.archive.session import Session, transcript_path
 from agentstated.archive.state import State
-from agentstated.capture.ledger import note_restore
-from agentstated.containers.container import Container
-from agentstated.containers.filesystem import Filesystem, Write
 from agentstated.errors import DamagedError, RefusedError
+from agentstated.fs.base import Filesystem, Write
 from agentstated.paths import parents, within
 from agentstated.restore import relocation
-from agentstated.restore.accounts import Accounts
-from agentstated.restore.options import Options, Report
+from agentstated.restore.conflicts import standings
+from agentstated.restore.git.reconcile import Repositories
+from agentstated.restore.options import RestoreOptions, RestoreReport
 from agentstated.restore.plan import Plan, decide, is_folder
-from agentstated.restore.repositories import Repositories
-from agentstated.restore.standings import standings
-from agentstated.restore.steps import Progress, file_steps, folder_steps
-from agentstated.restore.survey import Item, Survey
+from agentstated.restore.target import TargetItem, TargetScan
+from agentstated.restore.users import Accounts
 from agentstated.restore.versions import Versions
+from agentstated.restore.writes import Progress, file_steps, folder_steps
+from agentstated.runtimes.container import Container
 from agentstated.settings import MIB, Settings
+from agentstated.state.ledger import note_restore
 
-__all__ = ["Options", "Report", "restore"]
+__all__ = ["RestoreOptions", "RestoreReport", "restore"]
 
 _NO_ID = 2**32 - 1
 
@@ -37,9 +37,9 @@ def restore(
     point: Point,
     container: Container,
     fs: Filesystem,
-    options: Options,
+    options: RestoreOptions,
     progress: Progress | None = None,
-) -> Report:
+) -> RestoreReport:
     """What does not arrive is in the report. Only a failure of the store or the engine raises."""
     if options.force and options.additive:
         raise RefusedError("an additive restore replaces nothing, so it cannot be forced")
@@ -49,7 +49,7 @@ def restore(
     layout = _layout(state, state.header, container, fs, options)
     report = _described(session, point, state, state.header, layout, options)
 
-    survey = Survey(fs)
+    survey = TargetScan(fs)
     items = survey.items(state, layout, options)
     # A session of included files alone has no place for one.
     transcript = survey.look(layout.absolute(transcript_path(session.id)))[0] if layout.project else ""
@@ -65,7 +65,7 @@ def restore(
 
     if not options.dry_run:
         if plan.forced:
-            from agentstated.restore.replaced import save
+            from agentstated.restore.backup import save
 
             report.saved_branch = save(settings, session, state.header, plan.forced, container, fs, layout)
         files = file_steps(plan, session, state, layout, options.touched_ns, progress)
@@ -91,7 +91,9 @@ def _note(
     note_restore(settings, container.id, session.id, state, layout, state.files.keys() & arrived)
 
 
-def _layout(state: State, header: Header, container: Container, fs: Filesystem, options: Options) -> Layout:
+def _layout(
+    state: State, header: Header, container: Container, fs: Filesystem, options: RestoreOptions
+) -> Layout:
     old, source = state.layout, header.provenance
     if not (0 <= old.uid < _NO_ID and 0 <= old.gid < _NO_ID):
         raise DamagedError(f"session {header.session} is damaged: its files have no possible owner")
@@ -101,7 +103,7 @@ def _layout(state: State, header: Header, container: Container, fs: Filesystem, 
     above = (f"{old.stored(folder)}/.git/" for folder in parents(old_work) if folder.startswith("/"))
     nested = tuple(above)
     passwd, group = (os.fsdecode(fs.read(f"/etc/{name}", MIB) or b"") for name in ("passwd", "group"))
-    target = relocation.Destination(
+    target = relocation.Placement(
         container,
         Accounts(passwd, group),
         has_home=_exists(fs, old_home),
@@ -121,9 +123,9 @@ def _exists(fs: Filesystem, folder: str) -> bool:
 
 
 def _described(
-    session: Session, point: Point, state: State, header: Header, layout: Layout, options: Options
-) -> Report:
-    report = Report(session.id, point.id, layout, options.dry_run)
+    session: Session, point: Point, state: State, header: Header, layout: Layout, options: RestoreOptions
+) -> RestoreReport:
+    report = RestoreReport(session.id, point.id, layout, options.dry_run)
     report.skipped = {layout.absolute(path): skip.reason for path, skip in sorted(state.skipped.items())}
     report.gaps = [f"container {name[:12]}: {why}" for name, why in header.summary.gaps.items()]
     if header.summary.lost:
@@ -137,7 +139,12 @@ def _described(
 
 
 def _add_copies(
-    items: dict[str, Item], ours: Item, survey: Survey, container: Container, layout: Layout, report: Report
+    items: dict[str, TargetItem],
+    ours: TargetItem,
+    survey: TargetScan,
+    container: Container,
+    layout: Layout,
+    report: RestoreReport,
 ) -> None:
     """The CLI prefers a transcript under its own slug, and finds none if two lie under others."""
     projects = dirname(layout.anchors.get("project", "")).rstrip("/")
@@ -149,16 +156,16 @@ def _add_copies(
                     "others may use this copy of the transcript; resuming in its folder finds it"
                 )
             else:
-                items[path] = Item(path, ours.stored, None, found)
+                items[path] = TargetItem(path, ours.stored, None, found)
 
 
 def _spare_mounts(
-    items: dict[str, Item],
-    survey: Survey,
+    items: dict[str, TargetItem],
+    survey: TargetScan,
     container: Container,
     layout: Layout,
-    options: Options,
-    report: Report,
+    options: RestoreOptions,
+    report: RestoreReport,
 ) -> None:
     anchors = layout.anchors
     folders = (dirname(anchors.get("project", "")), anchors.get("temp"), anchors.get("work"))
@@ -181,7 +188,9 @@ def _spare_mounts(
     report.filled_volumes = frozenset(filled)
 
 
-def _drop_impossible(items: dict[str, Item], state: State, survey: Survey, report: Report) -> None:
+def _drop_impossible(
+    items: dict[str, TargetItem], state: State, survey: TargetScan, report: RestoreReport
+) -> None:
     for path, item in list(items.items()):
         if item.entry and state.thinned(item.entry):
             report.thinned.append(path)
@@ -192,7 +201,7 @@ def _drop_impossible(items: dict[str, Item], state: State, survey: Survey, repor
         del items[path]
 
 
-def _add_outcome(report: Report, plan: Plan, transcript: str) -> None:
+def _add_outcome(report: RestoreReport, plan: Plan, transcript: str) -> None:
     report.conflicts |= dict(sorted(plan.conflicts.items()))
     report.failed |= dict(sorted(plan.failed.items()))
     report.left |= plan.left

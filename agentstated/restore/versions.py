@@ -11,9 +11,9 @@ from agentstated.archive.records import Entry, digest
 from agentstated.archive.session import Session
 from agentstated.archive.state import State
 from agentstated.capture.exclusions import is_git_config, scrub_git_config
-from agentstated.containers.filesystem import Filesystem
 from agentstated.errors import DamagedError, DecryptionError, ThinnedError
-from agentstated.restore.survey import Item
+from agentstated.fs.base import Filesystem
+from agentstated.restore.target import TargetItem
 
 MAX_SCRUBBED = 16 << 20
 # A shorter run is ordinary text, unless the end of a piece cut it.
@@ -45,20 +45,20 @@ class Versions:
     def __init__(self, session: Session, state: State, fs: Filesystem) -> None:
         self._session, self._state, self._fs = session, state, fs
 
-    def likeness(self, item: Item) -> Likeness:
+    def likeness(self, item: TargetItem) -> Likeness:
         """How the target's file compares with the one to be restored."""
         if item.data is not None and item.found and S_ISREG(item.found.mode):
             return "same" if self._fs.read(item.path, len(item.data) + 1) == item.data else "different"
         return self._compare(item, Version(item.entry, self._state)) if item.entry else "different"
 
-    def is_start(self, item: Item) -> bool:
+    def is_start(self, item: TargetItem) -> bool:
         """Whether the target's file is a transcript that the restored checkpoint continues."""
         entry = self._state.files.get(item.stored)
         return bool(
             entry and is_transcript(entry, item.path) and self._holds(item, Version(entry, self._state))
         )
 
-    def in_history(self, items: Collection[Item]) -> set[str]:
+    def in_history(self, items: Collection[TargetItem]) -> set[str]:
         """The paths of those whose bytes some checkpoint holds, on any branch."""
         if not items:
             return set()
@@ -83,10 +83,10 @@ class Versions:
                         )
         return found
 
-    def _holds(self, item: Item, version: Version) -> bool:
+    def _holds(self, item: TargetItem, version: Version) -> bool:
         return not version.state.thinned(version.entry) and self._compare(item, version, True) != "different"
 
-    def _compare(self, item: Item, version: Version, or_start: bool = False) -> Likeness:
+    def _compare(self, item: TargetItem, version: Version, or_start: bool = False) -> Likeness:
         entry, found = version.entry, item.found
         try:
             if found and S_ISLNK(found.mode) and entry.type == "link":

@@ -5,16 +5,16 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime
 
 from agentstated import config
+from agentstated.agents.claude.events import Event
 from agentstated.archive.content import StoredFile
 from agentstated.archive.session import Session
 from agentstated.archive.state import State
-from agentstated.capture.spool_files import open_archive
-from agentstated.claude.events import Event
 from agentstated.errors import ThinnedError, UsageError
 from agentstated.review import files
 from agentstated.review.catalog import Catalog, Row
 from agentstated.review.conversation import Conversation, ModelUse
 from agentstated.review.files import File
+from agentstated.spool.files import open_archive
 
 __all__ = ["Event", "File", "ModelUse", "Reader", "Row", "SessionView"]
 

@@ -23,7 +23,7 @@ from agentstated.review import caches
 from agentstated.review.catalog_cache import SCHEMA, CatalogCache, Known, Progress
 from agentstated.review.catalog_rows import UNREADABLE, Row, pending_ids, read_row
 from agentstated.settings import HOUR, MINUTE, Settings
-from agentstated.stores.opening import open_store
+from agentstated.stores.factory import open_store
 
 __all__ = ["Catalog", "Row", "forget"]
 

@@ -10,6 +10,7 @@ from itertools import islice, takewhile
 from msgspec import Struct
 from msgspec.structs import replace
 
+from agentstated.agents.claude.events import Charge, Event, Line, Tokens, subagent_of
 from agentstated.archive import names
 from agentstated.archive.branches import Branch
 from agentstated.archive.content import StoredFile
@@ -17,7 +18,6 @@ from agentstated.archive.names import Point
 from agentstated.archive.parallel import ahead
 from agentstated.archive.session import Session, transcript_path
 from agentstated.archive.state import State
-from agentstated.claude.events import Charge, Event, Line, Tokens, subagent_of
 from agentstated.errors import UsageError
 from agentstated.review.conversation_lines import Copy, Position, Transcript
 

@@ -5,8 +5,8 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
+from agentstated.agents.claude.events import Event, Line, read_line
 from agentstated.archive.content import StoredFile
-from agentstated.claude.events import Event, Line, read_line
 from agentstated.errors import ThinnedError
 from agentstated.units import format_size
 

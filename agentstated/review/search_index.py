@@ -13,10 +13,10 @@ from blake3 import blake3
 
 from agentstated.archive import names
 from agentstated.archive.records import Kind, Piece
-from agentstated.capture.spool_files import make_private
 from agentstated.review import caches
 from agentstated.review.search_files import Omission, Source
 from agentstated.review.search_text import Part, Pattern
+from agentstated.spool.files import make_private
 
 T = TypeVar("T")
 

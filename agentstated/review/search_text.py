@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from agentstated.agents.claude.events import searchable_text
 from agentstated.archive.records import Entry
-from agentstated.claude.events import searchable_text
 from agentstated.errors import UsageError
 from agentstated.settings import KIB, MIB
 

@@ -7,17 +7,18 @@ from concurrent.futures import wait
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from agentstated import config
-from agentstated.archive import hints, inventory, names, removal
+from agentstated.archive import hints, names
+from agentstated.archive.maintenance import inventory, removal
 from agentstated.archive.parallel import ahead
 from agentstated.errors import RefusedError, UsageError
 from agentstated.review import catalog
 from agentstated.review.catalog_rows import UNREADABLE
-from agentstated.sdk import desks, keys
-from agentstated.sdk.desks import Desk
+from agentstated.sdk import executor, keys
+from agentstated.sdk.executor import Executor
 from agentstated.sdk.keys import Key
-from agentstated.sdk.lane import Scope
-from agentstated.sdk.scribe import has_sdk
-from agentstated.sdk.view import View
+from agentstated.sdk.reader import SessionReader
+from agentstated.sdk.session import ProjectContext
+from agentstated.sdk.writer import has_sdk
 
 if TYPE_CHECKING:
     from claude_agent_sdk import SessionStoreEntry, SessionStoreListEntry, SessionSummaryEntry
@@ -36,7 +37,7 @@ class SessionStore:
     def __init__(self, store_url: str | os.PathLike[str], workspace: str | None = None) -> None:
         if workspace == "":
             raise UsageError("the workspace is empty: name one, or pass None for the whole store")
-        self._scope = Scope(config.load(overrides={"store": os.fspath(store_url)}), workspace)
+        self._scope = ProjectContext(config.load(overrides={"store": os.fspath(store_url)}), workspace)
 
     async def append(self, key: Mapping[str, object], entries: Sequence[Mapping[str, Any]]) -> None:
         """Returns once the store has acknowledged the entries."""
@@ -56,7 +57,7 @@ class SessionStore:
         return await _in_turn(parsed, lambda desk: self._view(desk, parsed).subpaths(parsed))
 
     async def list_sessions(self, project_key: str) -> "list[SessionStoreListEntry]":
-        def describe(key: Key, view: View) -> "SessionStoreListEntry | None":
+        def describe(key: Key, view: SessionReader) -> "SessionStoreListEntry | None":
             if not view.heads:
                 return None
             return {"session_id": key.session, "mtime": int(view.heads[0].modified * 1000)}
@@ -68,7 +69,7 @@ class SessionStore:
         if not has_sdk():
             raise UsageError("session summaries need the Claude Agent SDK: pip install 'agentstated[sdk]'")
 
-        def describe(key: Key, view: View) -> "SessionSummaryEntry | None":
+        def describe(key: Key, view: SessionReader) -> "SessionSummaryEntry | None":
             if view.own is None or (data := view.summary(key)) is None:
                 return None
             return {"session_id": key.session, "mtime": int(view.own.modified * 1000), "data": data}
@@ -82,8 +83,8 @@ class SessionStore:
 
     async def close(self) -> None:
         """Ends each open session with a closing checkpoint. The store can still be used afterwards."""
-        closing = desks.close(self._scope)
-        await desks.result(desks.aside(lambda: wait(closing)))
+        closing = executor.close(self._scope)
+        await executor.result(executor.aside(lambda: wait(closing)))
         for future in closing:
             future.result()
 
@@ -93,11 +94,11 @@ class SessionStore:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def _view(self, desk: Desk, key: Key) -> View:
+    def _view(self, desk: Executor, key: Key) -> SessionReader:
         lane = desk.lanes.get((self._scope, key.main))
         return lane.view() if lane else self._scope.view(key)
 
-    async def _each(self, project: str, describe: Callable[[Key, View], T | None]) -> list[T]:
+    async def _each(self, project: str, describe: Callable[[Key, SessionReader], T | None]) -> list[T]:
         archive, workspace = self._scope.archive, self._scope.workspace
 
         def read(session: str) -> T | None:
@@ -115,9 +116,9 @@ class SessionStore:
                 ids = {hint.session for hint in hints.recent(archive.store, workspace)}
             return [found for found in ahead(read, sorted(ids), _WIDTH) if found is not None]
 
-        return await desks.result(desks.aside(work))
+        return await executor.result(executor.aside(work))
 
-    def _delete(self, desk: Desk, key: Key) -> None:
+    def _delete(self, desk: Executor, key: Key) -> None:
         scope = self._scope
         if key.subpath is not None:
             if key.subpath in self._view(desk, key).subpaths(key):
@@ -144,5 +145,5 @@ class SessionStore:
             catalog.forget(scope.settings, [key.session])
 
 
-async def _in_turn(key: Key, work: Callable[[Desk], T]) -> T:
-    return await desks.result(desks.submit(key.session, work))
+async def _in_turn(key: Key, work: Callable[[Executor], T]) -> T:
+    return await executor.result(executor.submit(key.session, work))

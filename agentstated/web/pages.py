@@ -8,9 +8,9 @@ from urllib.parse import quote
 
 from bottle import HTTPResponse, response
 
+from agentstated.agents.claude.events import Event
 from agentstated.archive.layout import escape, unescape
 from agentstated.archive.state import State
-from agentstated.claude.events import Event
 from agentstated.errors import DamagedError, NotFoundError, ThinnedError, UsageError
 from agentstated.review import diffs, files
 from agentstated.review.conversation import Conversation

@@ -10,8 +10,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markdown_it import MarkdownIt
 from markupsafe import Markup
 
+from agentstated.agents.claude.events import Event
 from agentstated.archive.layout import escape, unescape
-from agentstated.claude.events import Event
 from agentstated.units import format_size
 
 # Longer text is shown plain: parsing Markdown costs far more than escaping it.

@@ -5,10 +5,11 @@ from collections import Counter
 
 import pyrage
 
-from agentstated.archive import compaction, inventory, pruning, verification
+from agentstated.archive import compaction
 from agentstated.archive.archive import Archive
 from agentstated.archive.codec import Codec
 from agentstated.archive.layout import Layout
+from agentstated.archive.maintenance import inventory, pruning, verification
 from agentstated.archive.records import Changes, Entry, Provenance, Summary
 from agentstated.archive.sink import StoreSink
 from agentstated.archive.state import State

@@ -7,10 +7,10 @@ import pytest
 from agentstated import config
 from agentstated.archive.archive import Archive
 from agentstated.archive.codec import Codec
-from agentstated.capture import spool_files
 from agentstated.cli.main import main
 from agentstated.errors import Exit
 from agentstated.settings import EncryptionSettings
+from agentstated.spool import files as spool_files
 from agentstated.stores.folder import FolderStore
 from tests.archive.scenes import KEY, Scribe, ids, public, read, worked
 

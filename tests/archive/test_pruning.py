@@ -3,9 +3,10 @@ import random
 
 import pytest
 
-from agentstated.archive import hints, inventory, names, pins, thinning
+from agentstated.archive import hints, names
 from agentstated.archive.archive import Archive
 from agentstated.archive.codec import Codec, is_encrypted
+from agentstated.archive.maintenance import inventory, pins, thinning
 from agentstated.errors import NotFoundError, StoreError, StoreUnavailableError
 from agentstated.settings import DAY
 from tests.archive.scenes import (

@@ -3,7 +3,7 @@
 import os
 import random
 
-from agentstated.capture.pacing import Pace
+from agentstated.capture.scheduler import Pace
 from tests.rig.agents import Agent
 from tests.rig.tools import require_root
 

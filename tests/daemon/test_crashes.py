@@ -14,10 +14,10 @@ from pathlib import Path
 import pytest
 
 from agentstated import config
-from agentstated.capture.follower import Follower
-from agentstated.capture.options import Options
-from agentstated.capture.pipeline import Pipeline
-from agentstated.containers.engine import Engine
+from agentstated.capture.container import ContainerCapture
+from agentstated.capture.destination import Destination
+from agentstated.capture.options import CaptureOptions
+from agentstated.runtimes.docker.runtime import DockerRuntime
 from agentstated.settings import MIB
 from tests.rig.scene import Boxed, Scene, soak_size, watches
 from tests.rig.waiting import until
@@ -221,11 +221,11 @@ def test_an_old_container_does_not_outdate_the_one_that_took_over_its_session(sc
     new = Boxed(scene.containers.run("--label", "agentstated.workspace=one"), old.id)
     new.write(new.transcript, transcript)
     settings = config.load(env=cli.environment())
-    with Pipeline(settings) as pipeline, closing(Engine(pipeline.host)) as engine:
+    with Destination(settings) as pipeline, closing(DockerRuntime(pipeline.host)) as engine:
         for _ in range(5):
             new.say()
             with engine.attach(engine.inspect(new.box.id)) as access:
-                Follower(pipeline, access, Options()).once()
+                ContainerCapture(pipeline, access, CaptureOptions()).once()
         pipeline.uploader.flush()
     shutil.rmtree(cli.state_dir)
     scene.start()

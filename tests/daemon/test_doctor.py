@@ -2,7 +2,7 @@ import json
 import shutil
 import time
 
-from agentstated.daemon import checks
+from agentstated.daemon import doctor as checks
 from tests.rig.engine import docker
 from tests.rig.tools import require_root
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import docker as docker_api
 import pytest
 
-from agentstated.containers.api import OWN_EXEC
 from agentstated.daemon import control
+from agentstated.runtimes.docker.client import OWN_EXEC
 from tests.rig.agents import Stored, unpacked
 from tests.rig.engine import docker
 from tests.rig.exits import FILESYSTEMS, Script, each, signal

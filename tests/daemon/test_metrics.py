@@ -7,7 +7,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from agentstated.daemon import metrics
-from agentstated.daemon.report import ContainerReport, Report, SessionReport, SpoolReport
+from agentstated.daemon.status import ContainerStatus, SessionStatus, SpoolStatus, Status
 from tests.rig.processes import free_port
 
 RULES = Path(__file__).parents[2] / "deploy/alerts.yaml"
@@ -15,10 +15,10 @@ RULES = Path(__file__).parents[2] / "deploy/alerts.yaml"
 
 def report(containers):
     followed = [
-        ContainerReport(f"c{n}", f"c{n}", "w", "direct", "", None, 0, [SessionReport(f"s{n}", n, 5, 1)])
+        ContainerStatus(f"c{n}", f"c{n}", "w", "direct", "", None, 0, [SessionStatus(f"s{n}", n, 5, 1)])
         for n in range(containers)
     ]
-    return Report(True, False, ["down"], [], 1, "store", SpoolReport(10, 2, 1.5, "down", 3, 4, 5), followed)
+    return Status(True, False, ["down"], [], 1, "store", SpoolStatus(10, 2, 1.5, "down", 3, 4, 5), followed)
 
 
 def series(families):

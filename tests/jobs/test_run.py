@@ -12,8 +12,8 @@ import termios
 import pytest
 
 from agentstated.cli.main import main
-from agentstated.containers import launch_arguments
 from agentstated.errors import Exit
+from agentstated.runtimes.docker import run_args
 from tests.jobs.scripts import AGENT, SCRATCHPAD, SESSION, TRANSCRIPT
 from tests.rig import tools
 from tests.rig.agents import Stored
@@ -246,7 +246,7 @@ def test_bad_arguments_get_one_line(words, cause, capsys, monkeypatch, tmp_path)
 
 def test_only_what_precedes_the_image_is_read_as_flags():
     words = ["--rm", "-ite", "A=1", "-w/src", "--name", "-d", "image", "-d", "--rm", "--", ""]
-    assert launch_arguments.parse(words).for_create() == [
+    assert run_args.parse(words).for_create() == [
         *("--interactive=true", "--tty=true", "-e", "A=1", "-w", "/src", "--name=-d"),
         *("--", "image", "-d", "--rm", "--", ""),
     ]

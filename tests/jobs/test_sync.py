@@ -9,10 +9,10 @@ import tarfile
 import pytest
 from markdown_it import MarkdownIt
 
-from agentstated.capture import leftovers
-from agentstated.capture.outcome import Outcome, SessionOutcome
+from agentstated.capture.result import CaptureResult, SessionResult
 from agentstated.cli.summary import Account, markdown
 from agentstated.errors import DamagedError, Exit
+from agentstated.spool import export as spool_export
 from tests.rig.agents import Agent, Stored, unpacked
 from tests.rig.product import EXECUTABLE
 
@@ -82,11 +82,11 @@ def test_the_transcript_meets_the_deadline_and_the_leftovers_bring_the_rest(agen
     for damaged in (whole[: 2 << 20], whole[:9000] + bytes(16) + whole[9016:], foreign.getvalue()):
         (bad := tmp_path / "bad.tar").write_bytes(damaged)
         with pytest.raises(DamagedError):
-            leftovers.store_from(str(bad), s3.store())
+            spool_export.store_from(str(bad), s3.store())
     assert s3.keys() == keys
 
     assert cli.json("sync", "--leftovers-from", left)["sessions"][0]["objects"]
-    assert leftovers.store_from(str(left), s3.store()) == {agent.id: 0}
+    assert spool_export.store_from(str(left), s3.store()) == {agent.id: 0}
     stored = Stored(cli, agent.id)
     assert stored["bulk.bin"] == agent.path("bulk.bin").read_bytes()
     assert stored["notes.txt"] != b"plain-looking"
@@ -130,8 +130,8 @@ def test_the_summary_is_appended_and_its_commands_work(agent, cli, tmp_path):
 )
 def test_text_from_an_agent_stays_text_in_the_summary(text):
     def page(text):
-        session = SessionOutcome(text, text, text, "c", "d", 1, 1, {}, [])
-        return markdown(Account(Outcome([session]), text, text), text, {text: text})
+        session = SessionResult(text, text, text, "c", "d", 1, 1, {}, [])
+        return markdown(Account(CaptureResult([session]), text, text), text, {text: text})
 
     def shape(page):
         tokens = MarkdownIt().enable("table").parse(page)

@@ -10,7 +10,7 @@ from agentstated.archive.sink import StoreSink
 from agentstated.archive.state import State
 from agentstated.archive.writer import Writer
 from agentstated.settings import Settings
-from agentstated.stores.opening import open_store
+from agentstated.stores.factory import open_store
 
 ID = "11111111-2222-4333-8444-555555555555"
 KINDS = {"project": "transcript", "config": "transcript", "memory": "memory", "scratch": "scratchpad"}

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from agentstated.archive.records import Changes
-from agentstated.restore.at_start import MARKER
+from agentstated.restore.on_start import MARKER
 from tests.rig.agents import Stored
 from tests.rig.engine import docker
 from tests.rig.tools import require_root
@@ -176,7 +176,7 @@ def test_what_outlives_daemon_and_guard_is_thawed(cli, hanging, daemon, wire, co
     assert frozen(first)
     if by == "ExecStopPost":
         subprocess.run(
-            [sys.executable, "-I", "-m", "agentstated.containers.freezer", cli.state_dir], check=True
+            [sys.executable, "-I", "-m", "agentstated.runtimes.procfs.freezer", cli.state_dir], check=True
         )
         assert not frozen(first)
     else:

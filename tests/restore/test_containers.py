@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 import pytest
 
-from agentstated.capture.spool_files import open_archive
-from agentstated.containers.engine import Engine
 from agentstated.errors import Exit
-from agentstated.restore.restorer import Options, restore
+from agentstated.restore.restorer import RestoreOptions, restore
+from agentstated.runtimes.docker.runtime import DockerRuntime
+from agentstated.spool.files import open_archive
 from tests.rig.engine import docker
 from tests.rig.model import TOOLS, tool
 from tests.rig.tools import require_root
@@ -105,10 +105,10 @@ def test_an_additive_restore_fills_only_what_is_empty(containers, session, tmp_p
         box.write(note, "theirs")
 
         def add(**options):
-            stored, engine = open_archive(session.settings).find(session.id), Engine("host")
+            stored, engine = open_archive(session.settings).find(session.id), DockerRuntime("host")
             with engine.attach(engine.inspect(box.id)) as access:
                 access.found_state()
-                target = (access.container, access.filesystem, Options(additive=True, **options))
+                target = (access.container, access.filesystem, RestoreOptions(additive=True, **options))
                 return restore(session.settings, stored, stored.at(None), *target)
 
         first = add()

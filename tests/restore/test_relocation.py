@@ -2,10 +2,10 @@ import pytest
 
 from agentstated.archive.layout import Layout
 from agentstated.archive.records import Provenance
-from agentstated.containers.container import Container, Mount, Workspace
 from agentstated.restore import relocation
-from agentstated.restore.accounts import Accounts
-from agentstated.restore.options import Options
+from agentstated.restore.options import RestoreOptions
+from agentstated.restore.users import Accounts
+from agentstated.runtimes.container import Container, Mount, Workspace
 
 PASSWD = "root:x:0:0::/root:/bin/sh\nagent:x:1000:1000::/home/agent:/bin/sh\n"
 OLD = Layout(
@@ -25,9 +25,9 @@ def moved(passwd=PASSWD, has_work=True, **fields):
     """From a root container whose agent ran as 1000, with its own config and temp directories."""
     described = {"image": "image", "workdir": "/w", "created_ns": 1} | fields
     container = Container("id", "name", Workspace("w", "name"), **described)
-    target = relocation.Destination(container, Accounts(passwd), has_home=True, has_work=has_work)
+    target = relocation.Placement(container, Accounts(passwd), has_home=True, has_work=has_work)
     source = Provenance("host", "w", image="image", workdir="/w")
-    account, kept = relocation.agent(OLD, source, target, Options())
+    account, kept = relocation.agent(OLD, source, target, RestoreOptions())
     work = relocation.working_directory(OLD, source, target, account.home)
     return relocation.relocated(OLD, target, account, kept, work, "")
 

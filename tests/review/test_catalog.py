@@ -10,9 +10,9 @@ import pytest
 from agentstated.archive import hints
 from agentstated.archive.branches import LIVE_FOR
 from agentstated.archive.records import Skip
-from agentstated.capture.spool_files import Spooled, for_store, open_archive
 from agentstated.cli import ls
 from agentstated.review import catalog
+from agentstated.spool.files import Spooled, for_store, open_archive
 from agentstated.stores.folder import FolderStore
 from tests.review.shelf import Author, Shelf, said
 

@@ -7,8 +7,8 @@ import uuid
 from pathlib import Path
 
 from agentstated import config
-from agentstated.capture.spool_files import open_archive
-from agentstated.claude.slug import slug
+from agentstated.agents.claude.slug import slug
+from agentstated.spool.files import open_archive
 
 WORK = "/workspaces/demo"
 

@@ -5,13 +5,13 @@ import os
 from pathlib import Path
 
 from agentstated import config
-from agentstated.archive import inventory, verification
 from agentstated.archive.archive import Archive
+from agentstated.archive.maintenance import inventory, verification
 from agentstated.archive.records import digest
 from agentstated.archive.session import transcript_path
-from agentstated.capture import spool_files
 from agentstated.daemon import control
 from agentstated.errors import NoDaemonError
+from agentstated.spool import files as spool_files
 from tests.rig.agents import WORK, Agent
 from tests.rig.tools import require_root
 from tests.rig.waiting import until

@@ -52,7 +52,7 @@ class Bucket:
     def store(self):
         """The product's store on this bucket. It takes its credentials from this process's environment."""
         from agentstated import config
-        from agentstated.stores.opening import open_store
+        from agentstated.stores.factory import open_store
 
         return open_store(config.load(overrides={"store": self.url, "s3.endpoint_url": self.endpoint}))
 

@@ -50,7 +50,7 @@ def no_keys_in_the_environment(s3, monkeypatch):
 
 def test_opening_a_store_does_not_import_botocore():
     script = (
-        "import sys; from agentstated import config; from agentstated.stores.opening import open_store;"
+        "import sys; from agentstated import config; from agentstated.stores.factory import open_store;"
         "open_store(config.load(overrides={'store': 's3://bucket'}));"
         "print({'botocore', 'tenacity'} & set(sys.modules))"
     )

@@ -1,0 +1,1 @@
+"""All that knows a coding agent, one folder for each."""

@@ -1,0 +1,1 @@
+"""Claude Code: where it keeps its state, and how its transcripts read."""

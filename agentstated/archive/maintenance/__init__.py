@@ -1,0 +1,1 @@
+"""Upkeep of a store: verifying, pruning and removing."""

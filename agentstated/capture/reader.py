@@ -1,0 +1,154 @@
+"""One open file into pieces: only what its stored version lacks is packed."""
+
+from collections.abc import Callable, Generator, Iterator
+from functools import cached_property
+from stat import S_IMODE
+
+from agentstated.agents.claude import locations
+from agentstated.archive.packer import BLOCK, Packer
+from agentstated.archive.records import MAX_PIECE, Entry, Kind, Piece, digest
+from agentstated.capture.exclusions import is_git_config, scrub_git_config
+from agentstated.fs.base import File
+from agentstated.redact.masker import Masker, Style
+
+# Above this, an append to a log is believed on the evidence of its last bytes, and checked in full later.
+TAILED = 64 << 10
+_OVERLAP = 4 << 10
+_SCRUBBED = 16 << 20
+
+
+def style_of(path: str, kind: Kind) -> Style:
+    if kind == "transcript" and locations.is_lines(path):
+        return "transcript"
+    return "output" if kind in ("transcript", "scratchpad") and locations.is_output(path) else "plain"
+
+
+def tail_start(entry: Entry, reach: int) -> tuple[int, int]:
+    """The index and offset of the first piece to compare, for a file that is taken to have only grown."""
+    index, offset = len(entry.pieces), entry.size
+    while index and entry.size - offset < _OVERLAP + reach:
+        index -= 1
+        offset -= entry.pieces[index][1]
+    return index, offset
+
+
+class MaskedFile:
+    """A file as it is to be stored: masked, and no longer than it was when it was opened."""
+
+    def __init__(
+        self,
+        file: File,
+        path: str,
+        style: Style,
+        masker: Masker,
+        on_mask: Callable[[frozenset[str], int, int], None] | None = None,
+    ) -> None:
+        """`on_mask` hears the names masked in each range that has any."""
+        self.size = file.stat.size
+        self.masked: set[str] = set()
+        self._file, self._style, self._masker, self._on_mask = file, style, masker, on_mask
+        self._held = (0, b"")
+        self._whole = False
+        if self.size <= _SCRUBBED and is_git_config(path):
+            raw = file.read(0, self.size)
+            scrubbed = scrub_git_config(raw)
+            self._hold_whole(scrubbed)
+            self.masked.update(["git credentials"] * (scrubbed != raw))
+        elif self.size <= (BLOCK if style == "plain" else TAILED):
+            self._hold_whole(file.read(0, self.size))
+
+    def _hold_whole(self, raw: bytes) -> None:
+        data, names = self._masker.mask(raw, self._style)
+        self._held, self._whole, self.size = (0, data), True, len(data)
+        if names:
+            self._note(names, 0, self.size)
+
+    def _note(self, names: frozenset[str], offset: int, size: int) -> None:
+        self.masked |= names
+        if self._on_mask:
+            self._on_mask(names, offset, size)
+
+    def read(self, offset: int, size: int) -> bytes:
+        start, data = self._held
+        if not self._whole and not start <= offset <= min(offset + size, self.size) <= start + len(data):
+            # Many small pieces share one read.
+            start, length = offset, max(size, BLOCK // 4)
+            data, names = self._masker.read(self._file.read, self.size, offset, length, self._style)
+            self._held = (start, data)
+            if names:
+                self._note(names, offset, length)
+        return data[offset - start : offset - start + size]
+
+
+class PieceReader:
+    """Reads a file a piece at a time. `steps` pauses before each, so that other work can come between."""
+
+    def __init__(self, view: MaskedFile, packer: Packer, previous: Entry | None) -> None:
+        self._view, self._packer, self._previous = view, packer, previous
+        self.pieces: tuple[Piece, ...] = ()
+        self.size = 0
+        # Some of the previous version was kept without being read again.
+        self.tailed = False
+
+    def steps(self, tail: tuple[int, int] | None) -> Iterator[None]:
+        """With `tail`, from `tail_start`, the pieces before it are believed if those after it match."""
+        previous = self._previous
+        if previous and tail and tail[0] and (yield from self._keep(previous, *tail)):
+            self.tailed = True
+        elif previous:
+            yield from self._keep(previous, 0, 0)
+        if self._view.size - self.size <= BLOCK:
+            if data := self._view.read(self.size, BLOCK):
+                self.pieces += (self._packer.add(data),)
+                self.size += len(data)
+            return
+        added = []
+        for data in self._cut():
+            yield
+            added.append(self._packer.add(data))
+            self.size += len(data)
+        self.pieces += tuple(added)
+
+    def _keep(self, previous: Entry, index: int, offset: int) -> Generator[None, None, bool]:
+        """Keep the previous version's pieces up to the first that differs. True if none does."""
+        paused = offset
+        for key, size in previous.pieces[index:]:
+            if not self._packer.holds(key) or digest(self._view.read(offset, size)) != key:
+                break
+            index, offset = index + 1, offset + size
+            if offset - paused >= MAX_PIECE:
+                paused = offset
+                yield
+        self.pieces, self.size = previous.pieces[:index], offset
+        return index == len(previous.pieces)
+
+    @cached_property
+    def _chunker(self) -> "Callable[[bytes], Iterator[int]]":
+        from pyfastcdc import FastCDC
+
+        # An edit resends the piece it falls in, and seldom the next: under 4 MiB together.
+        chunker = FastCDC(BLOCK // 2, min_size=BLOCK // 4, max_size=BLOCK * 3 // 2)
+        return lambda data: (chunk.length for chunk in chunker.cut_buf(data))
+
+    def _cut(self) -> Iterator[bytes]:
+        """The rest of the file, cut where its content says, so that an insertion moves no later cut."""
+        offset = self.size
+        while data := self._view.read(offset, 2 * MAX_PIECE):
+            lengths = list(self._chunker(data))
+            if len(data) == 2 * MAX_PIECE:
+                lengths.pop()
+            start = 0
+            for length in lengths:
+                yield data[start : start + length]
+                start += length
+            offset += start
+
+    def entry(self, file: File, kind: Kind, origin: str) -> Entry:
+        masked = self._view.masked
+        if self._previous and self.tailed:
+            masked = masked.union(self._previous.masked)
+        stat = file.stat
+        names = tuple(sorted(masked)) if masked else ()
+        return Entry(
+            kind, S_IMODE(stat.mode), stat.mtime_ns, "file", self.size, self.pieces, "", names, origin
+        )

@@ -1,1 +1,0 @@
-"""Where Claude Code keeps state and what a transcript means. Nothing here does I/O."""

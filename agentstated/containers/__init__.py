@@ -1,1 +1,0 @@
-"""Docker events, workspace identity, and the ways into a filesystem."""

@@ -1,0 +1,1 @@
+"""Files behind one interface. It knows neither an engine nor an agent."""

@@ -1,0 +1,1 @@
+"""Git repositories, read as plain files."""

@@ -1,0 +1,1 @@
+"""Captures that have an end: `run` and `sync`."""

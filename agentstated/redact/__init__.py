@@ -1,0 +1,1 @@
+"""Finds credentials, and hides them before anything is stored."""

@@ -1,0 +1,141 @@
+"""What the target holds where a session's paths go."""
+
+from collections import Counter
+from collections.abc import Iterator
+from stat import S_ISDIR, S_ISLNK
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from agentstated.archive.layout import Layout, escape, unescape
+from agentstated.archive.records import Entry
+from agentstated.archive.state import State
+from agentstated.fs.base import Filesystem, Stat
+from agentstated.restore.options import RestoreOptions
+from agentstated.restore.relocation import moved_path
+
+# With more paths than this to look at in a folder, one listing is cheaper.
+_SCAN_FROM = 16
+
+
+class TargetItem(NamedTuple):
+    """One path of the target. No parent of `path` is a symlink that the restore would follow."""
+
+    path: str
+    stored: str
+    # None where the path is to be deleted.
+    entry: Entry | None
+    found: Stat | None
+    # Bytes that stand in for the entry's pieces.
+    data: bytes | None = None
+
+    def holding(self, data: bytes) -> "TargetItem":
+        entry = self.entry if self.entry and self.entry.type == "file" else Entry("artifact", 0o644, 0)
+        return self._replace(entry=replace(entry, size=len(data), pieces=()), data=data)
+
+
+class TargetScan:
+    """Nothing is asked about a path below a folder that is known to be missing."""
+
+    def __init__(self, fs: Filesystem) -> None:
+        self._fs = fs
+        # By folder, with the root as "": its real path, and whether it exists.
+        self._folders: dict[str, tuple[str, bool]] = {"": ("", True)}
+        self._listings: dict[str, dict[str, Stat]] = {}
+        self._asked: Counter[str] = Counter()
+        self._not_followed: set[str] = set()
+        # The links met in place of one of the session's folders.
+        self.links: set[str] = set()
+        self.unreadable: dict[str, str] = {}
+
+    def items(self, state: State, layout: Layout, options: RestoreOptions) -> dict[str, TargetItem]:
+        wanted: dict[str, tuple[str, Entry | None]] = {}
+        if "artifact" in options.only and not options.additive:
+            wanted = {layout.absolute(stored): (stored, None) for stored in state.deleted}
+        for stored, entry in state.files.items():
+            if entry.kind in options.only:
+                if entry.type == "link":
+                    target = moved_path(unescape(entry.target), state.layout, layout)
+                    entry = replace(entry, target=escape(target))
+                wanted[layout.absolute(stored)] = (stored, entry)
+        wanted.pop("/", None)
+        # The target may keep an anchor anywhere. Below those, a link where we have a path is in our way.
+        anchors = [f"{folder}/" for folder in layout.anchors.values()]
+        for path in [path for path, (_, entry) in wanted.items() if not entry or entry.type == "dir"]:
+            if any(anchor.startswith(f"{path}/") for anchor in anchors):
+                found = self.look(path)[1]
+                if found and S_ISLNK(found.mode):
+                    del wanted[path]
+        self._not_followed = set(wanted)
+        items = {}
+        for path, (stored, version) in wanted.items():
+            real, found = self.look(path)
+            if version or found:
+                items[real] = TargetItem(real, stored, version, found)
+        for item in list(items.values()):
+            if item.found and not (item.entry and item.entry.type == "dir"):
+                for child in self._below(item):
+                    items.setdefault(child.path, child)
+        return items
+
+    def look(self, path: str) -> tuple[str, Stat | None]:
+        """The path with the links in its parents followed, and what is there."""
+        parent, _, name = path.rpartition("/")
+        folder, exists = self._folders.get(parent) or self._folder(parent)
+        return f"{folder}/{name}", self._stat(folder, name) if exists else None
+
+    def real(self, folder: str) -> str:
+        return self._folder(folder.rstrip("/"))[0] or "/"
+
+    def listing(self, folder: str) -> dict[str, Stat]:
+        real, exists = self._folder(folder)
+        if exists and real not in self._listings:
+            try:
+                self._listings[real] = self._fs.scan(real or "/") or {}
+            except OSError:
+                return {}
+        return self._listings[real] if exists else {}
+
+    def _folder(self, path: str) -> tuple[str, bool]:
+        missing = []
+        known = path
+        while known not in self._folders:
+            missing.append(known)
+            known = known.rpartition("/")[0]
+        for folder in reversed(missing):
+            real, found = self.look(folder)
+            if found and S_ISLNK(found.mode) and folder in self._not_followed:
+                self.links.add(real)
+            elif found and S_ISLNK(found.mode):
+                try:
+                    real = self._fs.resolve(real)
+                    found, real = self._fs.stat(real), real.rstrip("/")
+                except OSError:
+                    # A loop. The write fails on it too, and says so.
+                    found = None
+            self._folders[folder] = (real, bool(found and S_ISDIR(found.mode)))
+        return self._folders[path]
+
+    def _stat(self, folder: str, name: str) -> Stat | None:
+        self._asked[folder] += 1
+        if self._asked[folder] == _SCAN_FROM and folder:
+            self.listing(folder)
+        if folder in self._listings:
+            return self._listings[folder].get(name)
+        try:
+            return self._fs.stat(f"{folder}/{name}")
+        except OSError as error:
+            self.unreadable[f"{folder}/{name}"] = error.strerror or str(error)
+            return None
+
+    def _below(self, top: TargetItem) -> Iterator[TargetItem]:
+        """A folder goes only if each thing in it may."""
+        pending = [top]
+        while pending:
+            item = pending.pop()
+            if item.found and S_ISDIR(item.found.mode):
+                for name, found in self.listing(item.path).items():
+                    pending.append(
+                        TargetItem(f"{item.path}/{name}", f"{item.stored}/{escape(name)}", None, found)
+                    )
+                    yield pending[-1]

@@ -1,0 +1,1 @@
+"""All that knows a container engine, one folder for each."""

@@ -1,0 +1,82 @@
+"""A way into one container, from attaching until its end has been read."""
+
+import time
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+from agentstated.fs.base import Filesystem
+from agentstated.runtimes.container import Container
+
+
+@dataclass
+class Activity:
+    """What may have happened since the last `Access.wait`."""
+
+    paths: set[str] = field(default_factory=set)
+    # Events were lost, or this access has none: look at everything.
+    everything: bool = False
+    # A process started, and may have state in a new place.
+    processes: bool = False
+    # It has been told to end, and its end may be out of reach: put nothing off.
+    ending: bool = False
+    ended: bool = False
+
+
+class Access(ABC):
+    """Used by one thread, except `wake` and `notify`."""
+
+    container: Container
+    filesystem: Filesystem
+    way: Literal["direct", "exec"]
+    # Why this way was chosen, for `status` and `doctor`.
+    reason: str
+    # Why the container's last writes could be lost, and how to close the gap. None if they cannot.
+    exposure: str | None
+
+    @abstractmethod
+    def watch(self, folder: str) -> None:
+        """Hint at changes to this folder's entries from now on. Call it before scanning the folder.
+
+        It is cheap to repeat, and never fails: what cannot be watched is polled through `everything`.
+        """
+
+    @abstractmethod
+    def wait(self, timeout: float | None) -> Activity:
+        """Block until there are hints, `wake` is called or the time is up. Once `ended`, always so."""
+
+    def linger(self, seconds: float) -> None:
+        """Let hints gather, but keep no container waiting that has ended."""
+        time.sleep(seconds)
+
+    @abstractmethod
+    def wake(self) -> None:
+        """Make the current or next `wait` return."""
+
+    @abstractmethod
+    def notify(self, action: str) -> None:
+        """Pass on the container's Docker event, such as `exec_start`, `kill` or `die`."""
+
+    def found_state(self) -> None:  # noqa: B027
+        """The container shows agent state. Until this is called, nothing is run inside it."""
+
+    def deleted_from_image(self) -> list[str]:
+        """The paths of the image that the container has deleted. Slow; empty if it cannot be known."""
+        return []
+
+    @abstractmethod
+    def release(self) -> str | None:
+        """Let the engine finish with a container that has ended, once its files are read.
+
+        Returns why those reads may have missed something, or None if they saw the container's true end.
+        """
+
+    @abstractmethod
+    def close(self) -> None:
+        """Give up every handle, watch and thread."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

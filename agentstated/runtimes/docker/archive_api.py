@@ -1,0 +1,185 @@
+"""Docker's archive calls: they run nothing in a container and work on a stopped one, but see no tmpfs."""
+
+import base64
+import errno
+import io
+import json
+import math
+import os
+import stat
+import tarfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import IO, Any
+
+from docker.errors import create_api_error_from_http_exception
+from requests import HTTPError
+
+from agentstated.fs.base import Stat
+from agentstated.fs.symlinks import split
+from agentstated.runtimes.docker.client import BROKEN, TIMEOUT, Api, RejectedError, RemovedError
+from agentstated.runtimes.docker.inspect import nanoseconds
+
+LISTING_TIMEOUT = 20.0
+# From a sign that a container may be ending until Docker can be trusted to know.
+SETTLES_IN = 0.5
+# The bits of Go's os.FileMode.
+GO_TYPES = {31: stat.S_IFDIR, 27: stat.S_IFLNK, 26: stat.S_IFCHR, 25: stat.S_IFIFO, 24: stat.S_IFSOCK}
+GO_BITS = {23: stat.S_ISUID, 22: stat.S_ISGID, 20: stat.S_ISVTX}
+TAR_TYPES = {
+    tarfile.DIRTYPE: stat.S_IFDIR,
+    tarfile.SYMTYPE: stat.S_IFLNK,
+    tarfile.FIFOTYPE: stat.S_IFIFO,
+    tarfile.CHRTYPE: stat.S_IFCHR,
+    tarfile.BLKTYPE: stat.S_IFBLK,
+}
+
+
+def stat_of(member: tarfile.TarInfo) -> Stat:
+    mode = TAR_TYPES.get(member.type, stat.S_IFREG) | stat.S_IMODE(member.mode)
+    size = len(os.fsencode(member.linkname)) if member.issym() else member.size
+    return Stat(mode, size, int(member.mtime) * 10**9, 0, 0, member.uid, member.gid)
+
+
+class _Timed:
+    """Skipping a member means downloading it, and a sparse file has no end worth waiting for."""
+
+    def __init__(self, source: IO[bytes], seconds: float) -> None:
+        self._source, self._deadline = source, time.monotonic() + seconds
+
+    def read(self, size: int) -> bytes:
+        if time.monotonic() > self._deadline:
+            raise OSError(errno.EFBIG, "too large to list through Docker's archive calls")
+        return self._source.read(size)
+
+
+class ArchiveApi:
+    def __init__(self, api: Api, container: str) -> None:
+        self._api, self._container = api, container
+        self._url = api.url(f"/containers/{container}/archive")
+        self._download = ExitStack()
+        self._settled_at = 0.0
+        self._cursor: tuple[str, IO[bytes]] | None = None
+
+    def head(self, path: str) -> Stat | None:
+        """Without an owner, and with whole seconds, to agree with a tar."""
+        try:
+            with self._request("HEAD", path) as response:
+                found = json.loads(base64.b64decode(response.headers["X-Docker-Container-Path-Stat"]))
+        except FileNotFoundError:
+            return None
+        except OSError:
+            if not self._loops(path):
+                raise
+            return Stat(stat.S_IFLNK | 0o777, 0, 0, 0, 0, 0, 0)
+        bits = found["mode"]
+        kind = next((kind for bit, kind in GO_TYPES.items() if bits >> bit & 1), stat.S_IFREG)
+        mode = kind | bits & 0o777 | sum(flag for bit, flag in GO_BITS.items() if bits >> bit & 1)
+        size = 0 if kind == stat.S_IFDIR else found["size"]
+        return Stat(mode, size, nanoseconds(found["mtime"]) // 10**9 * 10**9, 0, 0, 0, 0)
+
+    @contextmanager
+    def get(self, path: str, seconds: float = LISTING_TIMEOUT) -> Iterator[tarfile.TarFile]:
+        """The engine holds the container's lock until this is left."""
+        with self._request("GET", path) as response:
+            source: Any = _Timed(response.raw, seconds)
+            try:
+                with tarfile.open(fileobj=source, mode="r|", bufsize=1 << 16) as tar:
+                    yield tar
+            except tarfile.TarError:
+                raise OSError(errno.EIO, "it changed while Docker was copying it", path) from None
+
+    def read(self, path: str, offset: int, size: int) -> bytes:
+        """A download starts at the top of the file, so it is kept open for the next read, until `rest`."""
+        try:
+            if not self._cursor or self._cursor[0] != path or self._cursor[1].tell() > offset:
+                self.rest()
+                with ExitStack() as download:
+                    tar = download.enter_context(self.get(path, math.inf))
+                    member = tar.next()
+                    if not (member and member.isreg() and (source := tar.extractfile(member))):
+                        raise FileNotFoundError(errno.ENOENT, "not a regular file", path)
+                    self._cursor, self._download = (path, source), download.pop_all()
+            source = self._cursor[1]
+            while source.read(min(offset - source.tell(), 1 << 20)):
+                pass
+            return source.read(size)
+        except (tarfile.TarError, *BROKEN):
+            self.rest()
+            raise OSError(errno.EIO, "Docker's copy of it broke off", path) from None
+
+    def rest(self) -> None:
+        """End the download in progress, which holds the container's lock."""
+        self._cursor = None
+        self._download.close()
+
+    def stand_back(self) -> None:
+        """From any thread: it may be ending, and a call that queues behind its exit may meet its removal."""
+        self._settled_at = time.monotonic() + SETTLES_IN
+
+    def changes(self) -> dict[str, int]:
+        self._settle()
+        return self._api.changes(self._container)
+
+    def _settle(self) -> None:
+        self.rest()
+        time.sleep(max(self._settled_at - time.monotonic(), 0))
+
+    def _loops(self, path: str) -> bool:
+        """Docker fails on a symlink that leads in a circle, and only a GET says why."""
+        try:
+            with self._request("GET", path):
+                return False
+        except OSError as error:
+            return "too many links" in str(error.strerror)
+
+    def put(self, folder: str, archive: IO[bytes]) -> None:
+        with self._request("PUT", folder, archive):
+            pass
+
+    def remove(self, path: str, *, is_folder: bool) -> None:
+        """A file, a link or an empty folder.
+
+        Docker has no call for this. But it clears a path before it unpacks there, and a hard link to
+        itself then cannot be made.
+        """
+        if is_folder:
+            with self.get(path) as tar:
+                if tar.next() and tar.next():
+                    raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), path)
+        parent, name = split(path)
+        member = tarfile.TarInfo(name)
+        member.type, member.linkname = tarfile.LNKTYPE, name
+        archive = io.BytesIO(member.tobuf(tarfile.GNU_FORMAT) + bytes(2 * tarfile.BLOCKSIZE))
+        with suppress(OSError), self._request("PUT", parent, archive, over_folder=is_folder):
+            pass
+        if self.head(path):
+            raise OSError(errno.ENOTSUP, "Docker could not delete it without a shell in the container", path)
+
+    @contextmanager
+    def _request(
+        self, method: str, path: str, body: IO[bytes] | None = None, *, over_folder: bool = False
+    ) -> Iterator[Any]:
+        self._settle()
+        self._api.before_mounting(self._container)
+        query = {"path": os.fsencode(path), "noOverwriteDirNonDir": json.dumps(not over_folder)}
+        headers = {"Accept-Encoding": "identity"}
+        try:
+            with (
+                self._api.calling("copy files") as client,
+                client.request(
+                    method, self._url, params=query, data=body, headers=headers, stream=True, timeout=TIMEOUT
+                ) as response,
+            ):
+                try:
+                    response.raise_for_status()
+                except HTTPError as error:
+                    create_api_error_from_http_exception(error)
+                yield response
+        except RejectedError as error:
+            # A missing path and a missing container get the same status.
+            if not self._api.is_whole(self._container):
+                raise RemovedError(f"container {self._container[:12]} has been removed") from None
+            code = errno.ENOENT if response.status_code == 404 else errno.EIO
+            raise OSError(code, error.explanation, path) from None

@@ -1,0 +1,315 @@
+"""A container's files through the archive calls alone."""
+
+import errno
+import stat
+import tarfile
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import IO
+
+from agentstated.fs.base import MAX_ENTRIES, File, Filesystem, Stat, Write, too_many_entries
+from agentstated.fs.search import SKIPPED_PATHS, worth_searching
+from agentstated.fs.symlinks import follow, join, split
+from agentstated.paths import within
+from agentstated.runtimes.container import Container
+from agentstated.runtimes.docker.archive_api import ArchiveApi, stat_of
+from agentstated.runtimes.docker.archive_batches import Batches
+from agentstated.runtimes.docker.client import DELETED, Api
+from agentstated.runtimes.docker.tar_writer import TarWriter
+
+SMALL_FILE = 1 << 20
+CACHE_BYTES = 48 << 20
+MAX_PATH = 4095
+MAX_CHANGED_ENTRIES = 500
+
+
+def off_limits(path: str) -> bool:
+    return any(within(path, folder) for folder in SKIPPED_PATHS) and not within(path, "/dev/shm")
+
+
+class FetchedFile(File):
+    """Read in windows: `fetch` gives at least the bytes asked for, unless the file ends first."""
+
+    def __init__(
+        self, found: Stat, fetch: Callable[[int, int], bytes], done: Callable[[], None] | None = None
+    ) -> None:
+        self.stat, self._fetch, self._done = found, fetch, done
+        self._start, self._window = 0, b""
+
+    def read(self, offset: int, size: int) -> bytes:
+        size = min(size, self.stat.size - offset)
+        if size <= 0:
+            return b""
+        if not self._start <= offset <= self._start + len(self._window) - size:
+            self._start, self._window = offset, self._fetch(offset, size)
+        return self._window[offset - self._start : offset - self._start + size]
+
+    def close(self) -> None:
+        self._window = b""
+        if self._done:
+            self._done()
+
+
+class ArchiveFilesystem(Filesystem):
+    """Answers are cached under real paths until `forget`."""
+
+    tick_ns = 1_000_000_000
+
+    def __init__(self, api: Api, container: Container) -> None:
+        self._api, self._container = api, container
+        self._copies = ArchiveApi(api, container.id)
+        # Whether its tmpfs mounts hold, or held, files that we would be wrong to call missing.
+        self.tmpfs_matters = container.state == "stopped"
+        self._stats: dict[str, Stat | None] = {}
+        self._listings: dict[str, dict[str, Stat]] = {}
+        self._targets: dict[str, str] = {}
+        self._contents: dict[str, bytes] = {}
+        self._room, self._batches = CACHE_BYTES, Batches(CACHE_BYTES)
+        self._changes: dict[str, int] | None = None
+
+    def forget(self) -> None:
+        self._copies.rest()
+        self._stats, self._listings, self._targets, self._contents = {}, {}, {}, {}
+        self._room, self._batches, self._changes = CACHE_BYTES, Batches(CACHE_BYTES), None
+
+    def on_tmpfs(self, path: str) -> bool:
+        mount = self._container.mount_of(path)
+        return mount.type == "tmpfs" if mount else within(path, "/dev/shm")
+
+    def resolve(self, path: str) -> str:
+        return follow(path, self._target)
+
+    def real(self, path: str) -> str:
+        """With its parents resolved."""
+        parent, name = split(path)
+        return path if path == "/" or parent in self._listings else join(self.resolve(parent), name)
+
+    def stat(self, path: str) -> Stat | None:
+        try:
+            return self._lookup(self.real(path))
+        except OSError as error:
+            if error.errno == errno.ELOOP:
+                return None
+            raise
+
+    def scan(self, path: str) -> dict[str, Stat] | None:
+        found = self.stat(path)
+        if found is None or not stat.S_ISDIR(found.mode) or off_limits(path := self.real(path)):
+            return None
+        return dict(self._listings[path]) if path in self._listings else self._list(path)
+
+    def readlink(self, path: str) -> str:
+        found = self.stat(path)
+        if found is None or not stat.S_ISLNK(found.mode):
+            raise OSError(errno.EINVAL if found else errno.ENOENT, "not a symbolic link", path)
+        if (path := self.real(path)) not in self._targets:
+            self._targets[path] = self._read_link(path)
+        return self._targets[path]
+
+    def open(self, path: str) -> File:
+        found = self.stat(path)
+        if found is None or not stat.S_ISREG(found.mode):
+            raise FileNotFoundError(errno.ENOENT, "not a regular file", path)
+        if (content := self._contents.get(path := self.real(path))) is not None:
+            return FetchedFile(found, lambda offset, _: content[offset:])
+        return self._open(path, found)
+
+    def write(self, steps: Iterable[Write]) -> list[tuple[str, str]]:
+        self.forget()
+        try:
+            return TarWriter(self, self._container).apply(steps)
+        finally:
+            self.forget()
+
+    def refusal(self, path: str) -> str | None:
+        """Why nothing can be written at this real path."""
+        if off_limits(path):
+            return "it is on one of the kernel's own filesystems"
+        if self.on_tmpfs(path):
+            return "it is on a tmpfs, which can be written only while the container runs a shell for us"
+        return None
+
+    def unpack(self, folder: str, archive: IO[bytes], size: int) -> None:
+        self._copies.put(folder, archive)
+
+    def can_rename_in(self, folder: str) -> bool:
+        return False
+
+    def move_in(self, staging: str, folder: str | None) -> None:
+        """Rename a folder's entries into `folder`, or with None discard them, and remove it."""
+        raise OSError(errno.ENOTSUP, "Docker cannot rename in a container that runs no shell")
+
+    def expect_writes(self, folder: str) -> None:
+        """A hint that many of this folder's entries are about to be looked up."""
+
+    def remove(self, path: str, found: Stat) -> None:
+        self._copies.remove(path, is_folder=stat.S_ISDIR(found.mode))
+        self._stats[path] = None
+
+    def search(self, name: str) -> list[str]:
+        named = [path for path in self._changed() if path.endswith(f"/{name}") and worth_searching(path)]
+        return [
+            path for path in named[:MAX_CHANGED_ENTRIES] if (s := self.stat(path)) and stat.S_ISDIR(s.mode)
+        ]
+
+    def expect_tree(self, path: str, skip: Collection[str]) -> None:
+        with suppress(OSError):
+            if path != "/" and (found := self.stat(path)) and stat.S_ISDIR(found.mode):
+                path = self.real(path)
+                if path not in self._listings and not off_limits(path):
+                    self._load_tree(path, skip)
+
+    def expect_reads(self, reads: Sequence[tuple[str, int]]) -> None:
+        sizes = {path: s.size for path, _ in reads if (s := self._stats.get(path)) and s.size <= SMALL_FILE}
+        # The first batch takes the place of what the listing kept.
+        if not sizes.keys() <= self._contents.keys():
+            self._batches.expect(sizes)
+
+    def _target(self, path: str) -> str | None:
+        with suppress(OSError):
+            if (found := self._lookup(path)) and stat.S_ISLNK(found.mode):
+                return self.readlink(path)
+        return None
+
+    def _lookup(self, path: str) -> Stat | None:
+        if path in self._stats:
+            return self._stats[path]
+        parent, name = split(path)
+        if off_limits(path):
+            return None
+        if path != "/" and parent in self._listings:
+            return self._listings[parent].get(name)
+        if (above := self._stats.get(parent, True)) is None and not off_limits(parent):
+            return None
+        if isinstance(above, Stat) and not stat.S_ISDIR(above.mode):
+            return None
+        if len(path) > MAX_PATH:
+            raise OSError(errno.ENAMETOOLONG, "the path is too long for Docker's API", path)
+        found = self._stats[path] = self._stat(path)
+        return found
+
+    def _hidden(self, path: str) -> bool:
+        """Whether Docker would show what lies under a tmpfs instead. Raises if that could hide a file."""
+        if self.on_tmpfs(path) and self.tmpfs_matters:
+            raise OSError(errno.EIO, "it is on a tmpfs, which Docker's archive calls cannot see", path)
+        return self.on_tmpfs(path)
+
+    def _stat(self, path: str) -> Stat | None:
+        if self._hidden(path):
+            return None
+        found = self._copies.head(path)
+        return found and self._dated(path, found)
+
+    def _changed(self) -> dict[str, int]:
+        if self._changes is None:
+            self._changes = self._copies.changes()
+        return self._changes
+
+    def _dated(self, path: str, found: Stat) -> Stat:
+        """The archive calls give no ctime, so it is made up to say whether the file is the image's."""
+        created = self._container.created_ns
+        if self._container.mount_of(path):
+            ctime_ns = found.mtime_ns + 10**9 - 1
+        elif found.mtime_ns > created or not path.isprintable():
+            # Docker's list of changes garbles names that are not UTF-8.
+            ctime_ns = max(found.mtime_ns, created)
+        elif stat.S_ISDIR(found.mode) and self._changes is None and found.mtime_ns + 10**9 < created:
+            ctime_ns = 0
+        else:
+            ctime_ns = created if path in self._changed() else 0
+        return found._replace(ctime_ns=ctime_ns)
+
+    def _list(self, path: str) -> dict[str, Stat] | None:
+        if self._hidden(path):
+            return None
+        is_wide = path.count("/") == 1 or split(path)[0] == "/home"
+        if is_wide and not self._container.mount_of(path):
+            return self._list_changes(path)
+        self._load_tree(path, ())
+        return dict(self._listings[path]) if path in self._listings else None
+
+    def _list_changes(self, folder: str) -> dict[str, Stat]:
+        """Listing means downloading the tree, so a top folder or a home shows only what changed."""
+        paths = [path for path, kind in self._changed().items() if kind != DELETED]
+        paths += [mount.path for mount in self._container.mounts if mount.type != "tmpfs"]
+        prefix = join(folder, "")
+        names = sorted({path[len(prefix) :].partition("/")[0] for path in paths if path.startswith(prefix)})
+        if len(names) > MAX_CHANGED_ENTRIES and folder != "/":
+            self._load_tree(folder, ())
+            return dict(self._listings.get(folder, {}))
+        return {name: found for name in names if (found := self._lookup(join(folder, name)))}
+
+    def _load_tree(self, top: str, skip: Collection[str]) -> None:
+        if self._hidden(top):
+            return
+        if not self._container.mount_of(top):
+            # It cannot be asked for during the download, which holds the container's lock.
+            self._changed()
+        listings: dict[str, dict[str, Stat]] = {}
+        base = split(top)[0]
+        with self._copies.get(top) as tar:
+            for count, member in enumerate(tar):
+                if count > MAX_ENTRIES:
+                    raise too_many_entries(top)
+                parent, name = split(path := join(base, member.name))
+                if path != top:
+                    self._batches.saw(parent, member.size)
+                    if parent not in listings:
+                        continue
+                found = self._dated(path, stat_of(member))
+                if member.islnk():
+                    first, first_name = split(join(base, member.linkname))
+                    if (twin := listings.get(first, {}).get(first_name)) is None:
+                        # Its twin was skipped, so only the download of `open` can tell its size.
+                        twin = found
+                    found = found._replace(size=twin.size)
+                if path != top:
+                    listings[parent][name] = self._stats[path] = found
+                if member.isdir() and (path == top or name not in skip) and not self.on_tmpfs(path):
+                    listings[path] = {}
+                elif member.issym():
+                    self._targets[path] = member.linkname
+                elif member.isreg() and member.size <= min(SMALL_FILE, self._room):
+                    self._keep(path, tar, member)
+        self._listings |= listings
+
+    def _keep(self, path: str, tar: tarfile.TarFile, member: tarfile.TarInfo) -> None:
+        if source := tar.extractfile(member):
+            self._contents[path] = source.read()
+            self._room -= member.size
+
+    def _read_link(self, path: str) -> str:
+        self._hidden(path)
+        with self._copies.get(path) as tar:
+            if (member := tar.next()) is None or not member.issym():
+                raise OSError(errno.EINVAL, "not a symbolic link", path)
+            return member.linkname
+
+    def _download(self, folder: str, wanted: set[str]) -> None:
+        """What does not come, or has changed since it was listed, is left to a call of its own."""
+        self._contents = {}
+        with suppress(OSError), self._copies.get(folder) as tar:
+            for member in tar:
+                if (path := join(split(folder)[0], member.name)) in wanted:
+                    wanted.remove(path)
+                    listed = self._stats.get(path)
+                    if member.isreg() and listed and listed[:3] == stat_of(member)[:3]:
+                        self._keep(path, tar, member)
+                    if not wanted:
+                        break
+
+    def _open(self, path: str, found: Stat) -> File:
+        self._hidden(path)
+        if batch := self._batches.take(path):
+            self._download(*batch)
+            if path in self._contents:
+                return self.open(path)
+        with self._copies.get(path) as tar:
+            if (member := tar.next()) is None or not member.isreg():
+                raise FileNotFoundError(errno.ENOENT, "not a regular file", path)
+            found = stat_of(member)._replace(ctime_ns=found.ctime_ns)
+            if member.size <= SMALL_FILE and (source := tar.extractfile(member)):
+                content = source.read()
+                return FetchedFile(found, lambda offset, _: content[offset:])
+        return FetchedFile(found, partial(self._copies.read, path), self._copies.rest)

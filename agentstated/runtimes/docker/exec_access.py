@@ -1,0 +1,139 @@
+"""Access through the Docker API alone. It has no file events, so it polls."""
+
+import threading
+import time
+
+from docker.errors import NotFound
+
+from agentstated.agents.claude.processes import is_agent
+from agentstated.errors import EngineError
+from agentstated.runtimes.access import Access, Activity
+from agentstated.runtimes.container import Container
+from agentstated.runtimes.docker.client import Api
+from agentstated.runtimes.docker.exec_fs import ExecFilesystem
+from agentstated.runtimes.docker.inspect import nanoseconds, state_of
+
+POLL_EVERY = 1.0
+# With no agent state, its processes are polled, and its files ever more rarely.
+IDLE_POLL_EVERY, IDLE_LOOK_EVERY = 1.25, 8.0
+# After a signal, for as long as `docker stop` usually waits.
+ENDING_POLL_EVERY, ENDING_FOR = 0.1, 10.0
+
+
+class ExecAccess(Access):
+    way = "exec"
+    filesystem: ExecFilesystem
+
+    def __init__(self, api: Api, container: Container, reason: str) -> None:
+        self.container, self.reason = container, reason
+        self.filesystem = ExecFilesystem(api, container)
+        self._api = api
+        self._changed = threading.Condition()
+        self._was_live = container.state in ("running", "paused")
+        self._has_tmpfs = any(mount.type == "tmpfs" and mount.writable for mount in container.mounts)
+        self._ended = not self._was_live
+        self._has_state = self._woken = self._urgent = False
+        self._ending_until = self._idle_pause = 0.0
+        self._polled = self._looked = time.monotonic()
+        self.exposure = None
+        if self._was_live and container.auto_remove:
+            self.exposure = (
+                "it has --rm and is read through the Docker API, so its last second of writes may be lost; "
+                "use `agentstated run`, give the daemon direct access, or drop --rm"
+            )
+        elif self._was_live and self._has_tmpfs:
+            self.exposure = (
+                "it is read through the Docker API, so its last second of writes to a tmpfs may be lost; "
+                "give the daemon direct access, or use a volume"
+            )
+        self._look_for_agent()
+
+    def watch(self, folder: str) -> None:
+        """Everything is polled."""
+
+    def wait(self, timeout: float | None) -> Activity:
+        with self._changed:
+            due = self._polled + self._interval() - time.monotonic()
+            signalled = self._changed.wait_for(
+                lambda: self._ended or self._woken or self._urgent,
+                due if timeout is None else min(due, timeout),
+            )
+            polling = self._urgent or (not signalled and (timeout is None or due <= timeout))
+            self._woken = self._urgent = False
+            if polling:
+                self._polled = time.monotonic()
+        if polling and not self._ended:
+            self._check_state()
+            self._look_for_agent()
+        if self._ended:
+            self.filesystem.halt()
+            return Activity(everything=True, ended=True)
+        if not (polling and (self._has_state or self._polled - self._looked >= self._idle_pause)):
+            return Activity()
+        self._looked, self._idle_pause = self._polled, min(self._idle_pause * 1.5 + 0.5, IDLE_LOOK_EVERY)
+        return Activity(everything=True, processes=True, ending=self._polled < self._ending_until)
+
+    def wake(self) -> None:
+        with self._changed:
+            self._woken = True
+            self._changed.notify()
+
+    def notify(self, action: str) -> None:
+        if action in ("kill", "oom", "die"):
+            self.filesystem.stand_back()
+        if action in ("pause", "die", "destroy"):
+            self.filesystem.halt()
+        # A `die` may be that of an earlier run, so the poll that it brings on decides.
+        if action in ("exec_start", "kill", "unpause", "die", "destroy"):
+            with self._changed:
+                self._urgent = True
+                if action == "exec_start":
+                    self._idle_pause = 0
+                elif action == "kill":
+                    self._ending_until = time.monotonic() + ENDING_FOR
+                self._ended = self._ended or action == "destroy"
+                self._changed.notify()
+
+    def found_state(self) -> None:
+        self._has_state = True
+        self.filesystem.allow_exec()
+
+    def deleted_from_image(self) -> list[str]:
+        return self._api.deleted(self.container.id) or []
+
+    def release(self) -> str | None:
+        try:
+            if not self._api.is_whole(self.container.id):
+                return "the container was removed before its last files were read"
+        except EngineError:
+            return "Docker could not confirm that the container outlasted the last reads"
+        if self._ended and self._has_tmpfs and self.container.state != "created":
+            return "its tmpfs mounts vanished when it ended, with whatever was written there last"
+        return None
+
+    def close(self) -> None:
+        self.filesystem.close()
+
+    def _interval(self) -> float:
+        if not self._has_state:
+            return IDLE_POLL_EVERY
+        ending = self._polled < self._ending_until and self.filesystem.has_shell
+        return ENDING_POLL_EVERY if ending else POLL_EVERY
+
+    def _check_state(self) -> None:
+        """Events are hints, and `sync` has none."""
+        with self._api.calling("describe a container") as client:
+            try:
+                state = client.inspect_container(self.container.id)["State"]
+            except NotFound:
+                state = {"Status": "dead"}
+        restarted = nanoseconds(state.get("StartedAt")) != self.container.started_ns
+        self._ended = self._ended or restarted or state_of(state["Status"]) == "stopped"
+        self.filesystem.running = state["Status"] == "running" and not self._ended
+
+    def _look_for_agent(self) -> None:
+        """Its process stands for state that the archive calls cannot find: on a tmpfs, or somewhere odd."""
+        if self._has_state or self._ended:
+            return
+        if any(is_agent(process.argv) for process in self.filesystem.processes()):
+            self.found_state()

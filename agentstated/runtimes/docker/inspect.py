@@ -1,0 +1,79 @@
+"""From Docker's answer to `inspect` to a `Container`."""
+
+import posixpath
+import re
+from collections.abc import Collection, Iterable, Mapping
+from datetime import datetime
+from typing import Any, Literal
+
+from agentstated.runtimes import workspace
+from agentstated.runtimes.container import Container, Mount
+
+Json = Mapping[str, Any]
+
+
+def nanoseconds(text: str | None) -> int:
+    """An RFC 3339 time. Docker writes "never" as the year 1, which gives 0."""
+    found = re.fullmatch(r"(.{19})(?:\.(\d{1,9}))?(.+)", text or "")
+    if not found or found[1] < "1970":
+        return 0
+    return int(datetime.fromisoformat(found[1] + found[3]).timestamp()) * 10**9 + int(f"{found[2] or '':0<9}")
+
+
+def environment(entries: Iterable[str] | None) -> dict[str, str]:
+    return {name: value for name, _, value in (entry.partition("=") for entry in entries or ()) if name}
+
+
+def state_of(status: str) -> Literal["created", "running", "paused", "stopped"]:
+    match status:
+        case "created" | "running" | "paused":
+            return status
+    return "stopped"
+
+
+def _mounts(found: Json, shared_volumes: Collection[str]) -> tuple[Mount, ...]:
+    mounts = {}
+    for entry in found.get("Mounts") or ():
+        path, writable = posixpath.normpath(entry["Destination"]), entry.get("RW", True)
+        if entry["Type"] == "tmpfs":
+            mounts[path] = Mount(path, "tmpfs", writable=writable)
+        elif entry["Type"] == "volume":
+            shared = entry["Name"] in shared_volumes or entry.get("Driver", "local") not in ("local", "")
+            mounts[path] = Mount(path, "volume", entry["Name"], writable, shared)
+        else:
+            mounts[path] = Mount(path, "bind", entry.get("Source", ""), writable, shared=True)
+    for target, options in (found["HostConfig"].get("Tmpfs") or {}).items():
+        path = posixpath.normpath(target)
+        mounts[path] = Mount(path, "tmpfs", writable="ro" not in options.split(","))
+    return tuple(mounts[path] for path in sorted(mounts))
+
+
+def describe(
+    found: Json, image: Json | None, shared_volumes: Collection[str], host_id: str
+) -> tuple[Container, list[str]]:
+    """Also gives the labels and variables that were ignored. `image` is its config, or None if it is gone."""
+    config, host, state = found["Config"], found["HostConfig"], found["State"]
+    name, env, labels = found["Name"].lstrip("/"), environment(config.get("Env")), config.get("Labels") or {}
+    own_labels = workspace.own_labels(labels, None if image is None else image.get("Labels") or {})
+    own_env = workspace.own_values(env, None if image is None else environment(image.get("Env")))
+    container = Container(
+        id=found["Id"],
+        name=name,
+        workspace=workspace.workspace_of(name, own_labels, own_env, host_id),
+        image=config.get("Image", ""),
+        state=state_of(state["Status"]),
+        pid=state.get("Pid", 0),
+        user=config.get("User", ""),
+        workdir=posixpath.normpath(config.get("WorkingDir") or "/"),
+        argv=(found.get("Path", ""), *(found.get("Args") or ())),
+        env=env,
+        labels=own_labels,
+        mounts=_mounts(found, shared_volumes),
+        created_ns=nanoseconds(found["Created"]),
+        started_ns=nanoseconds(state.get("StartedAt")),
+        finished_ns=nanoseconds(state.get("FinishedAt")),
+        auto_remove=host.get("AutoRemove", False),
+        read_only=host.get("ReadonlyRootfs", False),
+        runtime=host.get("Runtime", ""),
+    )
+    return container, workspace.ignored(labels, own_labels) + workspace.ignored(env, own_env)

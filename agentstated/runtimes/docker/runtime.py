@@ -1,0 +1,166 @@
+"""Docker, as the rest of the program sees it. Safe to share between threads."""
+
+import re
+import threading
+import time
+from dataclasses import replace
+from functools import lru_cache
+from weakref import WeakValueDictionary
+
+from agentstated.errors import EngineError, NotFoundError
+from agentstated.logs import log
+from agentstated.runtimes.access import Access
+from agentstated.runtimes.container import Container
+from agentstated.runtimes.docker.client import Api, RemovedError
+from agentstated.runtimes.docker.events import Event, Events
+from agentstated.runtimes.docker.inspect import Json, describe, state_of
+from agentstated.runtimes.procfs import early_attach
+from agentstated.runtimes.procfs.access import DirectAccess
+from agentstated.runtimes.procfs.pinned_process import PinnedProcess, UnreachableError
+from agentstated.runtimes.procfs.process_table import ProcessTable
+from agentstated.settings import AccessMode
+
+__all__ = ["DockerRuntime", "Event", "Events", "RemovedError"]
+
+# Under these, the pid on the host is a sandbox's, and its root is not the container's.
+SANDBOXES = re.compile("runsc|gvisor|kata|firecracker|krun")
+# How long Docker may go on calling a container running after its last process has gone.
+EXIT_LAG = 3.0
+REFERENCE = re.compile(r"/?[A-Za-z0-9][\w.-]*", re.ASCII)
+
+
+class DockerRuntime:
+    def __init__(self, host_id: str) -> None:
+        self.host_id = host_id
+        self._api = Api()
+        self._census = ProcessTable()
+        self._attached: WeakValueDictionary[str, DirectAccess] = WeakValueDictionary()
+        self._image = lru_cache(256)(self._inspect_image)
+        self._report_once = lru_cache(1024)(self._report_ignored)
+
+    def version(self) -> str:
+        with self._api.calling("tell its version") as client:
+            return str(client.version()["Version"])
+
+    def containers(self, label: str | None = None) -> dict[str, str]:
+        """The state of every container, by id, in the words of `Container.state`."""
+        statuses = self._api.statuses(label=label) if label else self._api.statuses()
+        return {container: state_of(status) for container, status in statuses.items()}
+
+    def events(self, label: str | None = None) -> Events:
+        return Events(self._api, label)
+
+    def inspect(self, ref: str) -> Container:
+        if (access := self._attached.get(ref)) and access.holds_engine():
+            # Docker would not answer until our own hold ended.
+            return replace(access.container, state="stopped", pid=0)
+        if not REFERENCE.fullmatch(ref):
+            raise NotFoundError(f"{ref!r} is not the name or id of a container: see `docker ps -a`")
+        with self._api.calling("describe a container", ref) as client:
+            found = client.inspect_container(ref.lstrip("/"))
+        try:
+            image = self._image(found["Image"])
+        except NotFoundError:
+            image = None
+        volumes = (mount["Name"] for mount in found.get("Mounts") or () if mount["Type"] == "volume")
+        shared = [name for name in volumes if self._api.statuses(volume=name).keys() - {found["Id"]}]
+        container, ignored = describe(found, image, shared, self.host_id)
+        if ignored:
+            self._report_once(container.name, ", ".join(ignored), image is None)
+        return container
+
+    def is_removed(self, container: str) -> bool:
+        """Also true once its removal has begun."""
+        return not self._api.is_whole(container)
+
+    def finish_removal(self, container: str) -> None:
+        """Try again to remove a --rm container, if Docker failed to: our archive calls can cause that."""
+        with self._api.calling("describe a container", container) as client:
+            found = client.inspect_container(container)
+        if found["HostConfig"]["AutoRemove"] and found["State"]["Status"] == "dead":
+            self.remove(container)
+
+    def attach(self, container: Container, mode: AccessMode = "auto") -> Access:
+        """`Access.container` is newer than the one given if that had ended or restarted meanwhile."""
+        deadline = time.monotonic() + EXIT_LAG
+        while container.state in ("running", "paused"):
+            if mode == "exec":
+                return self._through_api(container, "the access setting is exec")
+            try:
+                return self._directly(container)
+            except UnreachableError as error:
+                reason = str(error)
+                dying = error.maybe_dead and time.monotonic() < deadline and not self._api.top(container.id)
+            latest = self.inspect(container.id)
+            if dying:
+                time.sleep(0.01)
+            elif latest.pid == container.pid:
+                if mode == "direct":
+                    raise EngineError(
+                        f"no direct access to {container.name}: {reason}; "
+                        "run as root on the Docker host, or set access to auto"
+                    )
+                return self._through_api(latest, reason)
+            container = latest
+        return self._through_api(container, "the container is not running")
+
+    def attach_at_start(self, container: str, mode: AccessMode, over: threading.Event) -> Access | None:
+        """Wait for a new container to start, and have direct access to it however soon it ends.
+
+        None where that fails, or once `over` is set.
+        """
+        if mode == "exec" or not self._api.socket_path:
+            return None
+        if not (caught := early_attach.catch(self._census, container, lambda: self.inspect(container), over)):
+            return None
+        described, grip = caught
+        if SANDBOXES.search(described.runtime):
+            grip.close()
+            return None
+        return self._take_over(described, grip)
+
+    def stop(self, container: str, timeout: int | None = None) -> None:
+        with self._api.calling("stop a container", container) as client:
+            client.stop(container, timeout)
+
+    def kill(self, container: str, signal: int | str = "KILL") -> None:
+        with self._api.calling("signal a container", container) as client:
+            client.kill(container, signal)
+
+    def remove(self, container: str) -> None:
+        """With its anonymous volumes, as `--rm` would. A running container is refused."""
+        with self._api.calling("remove a container", container) as client:
+            client.remove_container(container, v=True)
+
+    def wait(self, container: str) -> int:
+        """Its exit code, once it is not running. Release its access first."""
+        with self._api.calling("wait for a container", container) as client:
+            return int(client.wait(container)["StatusCode"])
+
+    def close(self) -> None:
+        self._api.client.close()
+
+    def _directly(self, container: Container) -> Access:
+        if not self._api.socket_path:
+            raise UnreachableError("the engine is reached over the network")
+        if SANDBOXES.search(container.runtime):
+            raise UnreachableError(f"the {container.runtime} runtime hides its files from the host")
+        return self._take_over(container, PinnedProcess(container.id, container.pid))
+
+    def _take_over(self, container: Container, grip: PinnedProcess) -> Access:
+        access = self._attached[container.id] = DirectAccess(self._api, self._census, container, grip)
+        return access
+
+    def _through_api(self, container: Container, reason: str) -> Access:
+        from agentstated.runtimes.docker.exec_access import ExecAccess
+
+        return ExecAccess(self._api, container, reason)
+
+    def _inspect_image(self, image: str) -> Json:
+        with self._api.calling("describe an image", image) as client:
+            return client.inspect_image(image).get("Config") or {}
+
+    @staticmethod
+    def _report_ignored(name: str, keys: str, image_gone: bool) -> None:
+        why = "its image is gone, and may have set them" if image_gone else "its image has the same values"
+        log().warning("ignoring inherited values", container=name, names=keys, reason=why)

@@ -1,0 +1,1 @@
+"""Access through the host's /proc, shared by every local Linux engine."""

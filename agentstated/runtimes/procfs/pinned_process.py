@@ -1,0 +1,71 @@
+"""All that direct access has to open while a container's first process is alive."""
+
+import os
+from concurrent.futures import Future, wait
+from contextlib import ExitStack
+from typing import Any
+
+from agentstated.fs.idmap import owners_of
+from agentstated.runtimes.procfs.exit_delay import ExitDelay, readable
+from agentstated.runtimes.procfs.process_table import groups_of
+
+
+class UnreachableError(Exception):
+    """Why there is no direct way into a container."""
+
+    def __init__(self, reason: str, maybe_dead: bool = False) -> None:
+        super().__init__(reason)
+        self.maybe_dead = maybe_dead
+
+
+class PinnedProcess:
+    """It asks Docker nothing, so it can be taken while Docker is busy starting the container."""
+
+    def __init__(self, container: str, pid: int) -> None:
+        self.pid = pid
+        with ExitStack() as stack:
+            try:
+                self._open(container, stack)
+            except PermissionError:
+                raise UnreachableError("this user may not look into its processes") from None
+            except OSError as error:
+                reason = f"its first process cannot be opened from here ({error.strerror})"
+                raise UnreachableError(reason, maybe_dead=True) from None
+            self._resources = stack.pop_all()
+
+    def _open(self, container: str, stack: ExitStack) -> None:
+        def kept(fd: int) -> int:
+            stack.callback(os.close, fd)
+            return fd
+
+        pid = self.pid
+        self.pidfd = kept(os.pidfd_open(pid))
+        groups = [group for group in groups_of(f"/proc/{pid}/cgroup") if group.endswith(container)]
+        if not groups:
+            raise UnreachableError("its processes are not visible from here", maybe_dead=True)
+        self.group = groups[0]
+        # The namespace keeps tmpfs and volumes mounted under the root once the last process has gone.
+        kept(os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY))
+        self.root = kept(os.open(f"/proc/{pid}/root", os.O_PATH | os.O_DIRECTORY))
+        self.pid_namespace = os.stat(f"/proc/{pid}/ns/pid").st_ino
+        self.owners = owners_of(pid)
+        self.hold = ExitDelay(container, pid, self.pidfd)
+        stack.callback(self.hold.drop)
+        # Alive now means that the pid was not reused in between, and that the hold came in time.
+        if self.ended:
+            raise UnreachableError("it has ended", maybe_dead=True)
+
+    @property
+    def ended(self) -> bool:
+        return bool(readable([self.pidfd], 0))
+
+    def answered(self, answer: Future[Any], patience: float) -> bool:
+        """Wait for Docker's answer, but only about this long once the container has ended."""
+        ended = False
+        while not ended and not answer.done():
+            ended = self.ended
+            wait([answer], patience)
+        return answer.done()
+
+    def close(self) -> None:
+        self._resources.close()

@@ -1,0 +1,1 @@
+"""The durable local queue in front of a store."""

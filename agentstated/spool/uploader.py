@@ -1,0 +1,137 @@
+"""Empties the spool into the store, and never gives up on an object."""
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Collection
+
+from agentstated.archive import hints
+from agentstated.errors import SpoolError, StoreError, StoreUnavailableError
+from agentstated.logs import log
+from agentstated.spool.queue import QueuedObject, session_of
+from agentstated.spool.spool import Spool
+from agentstated.stores.store import Store
+
+_THREADS = 16
+_SYNC_AFTER = 1.0
+# Small checkpoints are remembered after their upload, so that a snapshot need not fetch them again.
+_REMEMBERED = 24 << 20
+_REMEMBERED_EACH = 1 << 20
+
+
+class Uploader:
+    def __init__(self, spool: Spool, store: Store) -> None:
+        self._spool, self._store = spool, store
+        self.objects_sent = self.bytes_sent = self.failures = 0
+        # On the monotonic clock: the last success, and the last attempt that ended either way.
+        self.progressed = self.attempted = time.monotonic()
+        self._recent: OrderedDict[str, bytes] = OrderedDict()
+        self._recent_size = 0
+        self._threads = self._idle = 0
+        self._stopped = threading.Event()
+        with spool.changed:
+            self._hire()
+        threading.Thread(target=self._sync, name="spool-sync", daemon=True).start()
+
+    @property
+    def error(self) -> StoreError | None:
+        with self._spool.changed:
+            return self._spool.backlog.error
+
+    def recall(self, key: str) -> bytes | None:
+        return self._recent.get(key)
+
+    def forget(self, sessions: Collection[str]) -> None:
+        with self._spool.changed:
+            for key in [key for key in self._recent if session_of(key) in sessions]:
+                self._recent_size -= len(self._recent.pop(key))
+
+    def flush(
+        self,
+        deadline: float | None = None,
+        patience: float | None = None,
+        progress: Callable[[int, int], None] | None = None,
+        sessions: Collection[str] | None = None,
+    ) -> None:
+        """Wait until the store has acknowledged all that the spool holds now, or raise why it has not.
+
+        It gives up when the store refuses, at `deadline` on the monotonic clock, and once the store has
+        failed for `patience` seconds. `progress` gets the bytes sent and the bytes left.
+        """
+        spool, began = self._spool, time.monotonic()
+        with spool.changed:
+            waiting = [item for item in spool.backlog if sessions is None or item.session in sessions]
+            losses = spool.losses.total()
+            while waiting := [item for item in waiting if not item.gone]:
+                error, now = spool.backlog.error, time.monotonic()
+                if progress:
+                    progress(self.bytes_sent, spool.backlog.size)
+                tired = patience is not None and now - max(began, self.progressed) >= patience
+                if error and (tired or not isinstance(error, StoreUnavailableError)):
+                    raise error
+                if deadline is not None and now >= deadline:
+                    raise error or StoreUnavailableError(f"{self._store.url} did not take everything in time")
+                spool.changed.wait(0.1)
+            if spool.losses.total() != losses:
+                raise SpoolError(f"objects in {spool.root} were damaged before they were stored: try again")
+
+    def stop(self) -> None:
+        self._stopped.set()
+        with self._spool.changed:
+            self._spool.arrived.notify_all()
+        self._spool.sync(0)
+
+    def _hire(self) -> None:
+        if not self._idle and self._threads < _THREADS:
+            self._threads += 1
+            self._idle += 1
+            threading.Thread(target=self._work, name="upload", daemon=True).start()
+
+    def _work(self) -> None:
+        while item := self._next():
+            self._send(item)
+            with self._spool.changed:
+                self._idle += 1
+
+    def _next(self) -> QueuedObject | None:
+        spool = self._spool
+        with spool.changed:
+            while not self._stopped.is_set():
+                if item := spool.backlog.take(time.monotonic()):
+                    self._idle -= 1
+                    self._hire()
+                    spool.arrived.notify()
+                    return item
+                spool.arrived.wait(0.1 if spool.backlog.error else None)
+        return None
+
+    def _send(self, item: QueuedObject) -> None:
+        try:
+            if (data := self._spool.read(item)) is None:
+                return
+            self._store.put(hints.restamp(item.file.key, time.time()), data)
+        except Exception as cause:
+            error = cause if isinstance(cause, StoreError) else StoreError(f"upload failed: {cause!r}")
+            with self._spool.changed:
+                news = str(error) != str(self._spool.backlog.error)
+                self.attempted = time.monotonic()
+                self.failures += 1
+                self._spool.backlog.failed(item, error, self.attempted)
+                self._spool.changed.notify_all()
+            if news:
+                log().warning("the store takes no uploads; they wait in the spool", cause=str(error))
+            return
+        with self._spool.changed:
+            self.progressed = self.attempted = time.monotonic()
+            self.objects_sent += 1
+            self.bytes_sent += len(data)
+            if 0 < len(data) <= _REMEMBERED_EACH and item.file.key not in self._recent:
+                self._recent[item.file.key] = data
+                self._recent_size += len(data)
+                while self._recent_size > _REMEMBERED:
+                    self._recent_size -= len(self._recent.popitem(last=False)[1])
+        self._spool.acknowledge(item)
+
+    def _sync(self) -> None:
+        while not self._stopped.wait(_SYNC_AFTER):
+            self._spool.sync(_SYNC_AFTER)

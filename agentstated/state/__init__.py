@@ -1,0 +1,1 @@
+"""The state directory: what this host remembers of its captures."""

@@ -1,0 +1,250 @@
+"""What this host last captured of each session in each container, so that it can carry on offline.
+
+A ledger is only a cache. One that is lost or damaged costs a comparison with the store, and no more.
+"""
+
+import contextlib
+import os
+import shutil
+import struct
+import time
+import zlib
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct, field
+
+from agentstated.archive import names
+from agentstated.archive.layout import Layout
+from agentstated.archive.names import Point
+from agentstated.archive.records import Checkpoint
+from agentstated.archive.state import State
+from agentstated.errors import DamagedError
+from agentstated.fs.base import Stat
+from agentstated.settings import DAY, Settings
+from agentstated.spool import files as spool_files
+from agentstated.spool.queue import session_of
+
+# A record's length and CRC.
+_FRAME = struct.Struct("<II")
+_OWN, _RESTORED = ".ledger", ".restored"
+# An empty file that says: what this ledger builds on will never be in the store.
+_DISOWNED = ".disowned"
+_FOLLOWING, _FINISHED = "following", "finished"
+_UNUSED_FOR = 30 * DAY
+
+# It matches no file.
+UNKNOWN = Stat(0, 0, 0, 0, 0, 0, 0)
+# Where a secret lies in a file of the container: a stored path, an offset, a length and a short check.
+Sample = tuple[str, int, int, str]
+
+
+class Entries(Struct):
+    """A ledger's content. On disk it is one of these, then an `Update` for each checkpoint since."""
+
+    state: State
+    # By stored path: each file seen in this container, as it was when it was read.
+    stats: dict[str, Stat] = field(default_factory=dict)
+    # By variable. The process that held a secret may be gone when we next have to mask it.
+    samples: dict[str, list[Sample]] = field(default_factory=dict)
+    # When the container had last started.
+    started_ns: int = 0
+    # Where a restore put the session, if a restore wrote this.
+    restored: Layout | None = None
+    # How many updates followed on disk; None if the last was torn, so that no more may.
+    updates: int | None = 0
+
+
+class Update(Struct):
+    stats: dict[str, Stat | None]
+    samples: dict[str, list[Sample]]
+    started_ns: int
+    point: Point | None = None
+    checkpoint: Checkpoint | None = None
+
+
+class Ledgers:
+    """Those of one container."""
+
+    def __init__(self, root: Path, container: str) -> None:
+        self.container = container
+        self._folder = root / container
+
+    def claim(self) -> int | None:
+        """A descriptor that keeps other processes from capturing the container, or None if one already is."""
+        while True:
+            spool_files.make_private(self._folder)
+            with contextlib.suppress(FileNotFoundError):
+                lock = spool_files.lock(self._folder, os.O_RDONLY)
+                if lock is None or os.fstat(lock).st_nlink:
+                    return lock
+                os.close(lock)
+
+    def sessions(self) -> set[str]:
+        files = (os.path.splitext(name) for name in spool_files.entries(self._folder))
+        return {names.unescape_id(stem) for stem, suffix in files if suffix in (_OWN, _RESTORED, _DISOWNED)}
+
+    def load(self, session: str) -> Entries | None:
+        """What was captured or restored last."""
+        found = []
+        for suffix in (_OWN, _RESTORED):
+            with contextlib.suppress(OSError):
+                found.append((self._path(session, suffix).stat().st_mtime_ns, suffix))
+        if not found:
+            return None
+        try:
+            data = self._path(session, max(found)[1]).read_bytes()
+            first, *updates = records = list(_records(data))
+            entries = msgspec.msgpack.decode(first, type=Entries)
+            for record in updates:
+                _apply(entries, msgspec.msgpack.decode(record, type=Update))
+            whole = sum(_FRAME.size + len(record) for record in records) == len(data)
+            entries.updates = len(updates) if whole else None
+        except (OSError, ValueError, DamagedError):
+            return None
+        if self.disowned(session):
+            entries.state = State(layout=entries.state.layout)
+        return entries
+
+    def save(self, session: str, entries: Entries) -> None:
+        spool_files.make_private(self._folder)
+        path = self._path(session, _RESTORED if entries.restored else _OWN)
+        draft = path.with_name(f".{os.urandom(4).hex()}")
+        try:
+            _write(draft, os.O_CREAT | os.O_EXCL, entries)
+            draft.rename(path)
+        finally:
+            draft.unlink(missing_ok=True)
+        self._path(session, _DISOWNED).unlink(missing_ok=True)
+        if not entries.restored:
+            self._path(session, _RESTORED).unlink(missing_ok=True)
+
+    def append(self, session: str, update: Update) -> None:
+        _write(self._path(session, _OWN), os.O_APPEND, update)
+
+    def drop(self, session: str) -> None:
+        for suffix in (_OWN, _RESTORED, _DISOWNED):
+            with contextlib.suppress(OSError):
+                self._path(session, suffix).unlink()
+
+    def empty(self, session: str) -> None:
+        """Keep only the fact that the session ran here, which takes no room on a full disk."""
+        with contextlib.suppress(OSError):
+            os.close(os.open(self._path(session, _OWN), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
+
+    def disown(self, session: str) -> None:
+        """Until the next `save`, the ledger has no checkpoint, and the container counts as unread."""
+        with contextlib.suppress(OSError):
+            self._path(session, _DISOWNED).touch(0o600)
+
+    def disowned(self, session: str | None = None) -> bool:
+        """Whether this session's ledger is, or else any."""
+        if session is None:
+            return any(name.endswith(_DISOWNED) for name in spool_files.entries(self._folder))
+        return self._path(session, _DISOWNED).exists()
+
+    @property
+    def following(self) -> int | None:
+        """If the end of a container with sessions has yet to be read: when it had started."""
+        return self._marked(_FINISHED if self._marked(_FINISHED) and self.disowned() else _FOLLOWING)
+
+    @property
+    def finished(self) -> int | None:
+        """When the container had started, the last time that its end was read."""
+        return None if self.disowned() else self._marked(_FINISHED)
+
+    def mark(self, started_ns: int, *, finished: bool) -> None:
+        with contextlib.suppress(OSError):
+            spool_files.make_private(self._folder)
+            (self._folder / (_FINISHED if finished else _FOLLOWING)).write_text(str(started_ns))
+            (self._folder / (_FOLLOWING if finished else _FINISHED)).unlink(missing_ok=True)
+
+    @property
+    def stale(self) -> bool:
+        """Nothing has been captured here for a long time."""
+        try:
+            return (
+                time.time() - max(p.stat().st_mtime for p in (self._folder, *self._folder.iterdir()))
+                > _UNUSED_FOR
+            )
+        except OSError:
+            return False
+
+    def remove(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _marked(self, name: str) -> int | None:
+        try:
+            return int((self._folder / name).read_bytes())
+        except OSError:
+            return None
+        except ValueError:
+            # It is damaged, but still says that the container was followed.
+            return -1
+
+    def _path(self, session: str, suffix: str) -> Path:
+        return self._folder / (names.escape_id(session) + suffix)
+
+
+def root(settings: Settings) -> Path:
+    return spool_files.for_store(settings.state_dir, "ledgers", settings.store)
+
+
+def every(settings: Settings) -> list[Ledgers]:
+    return [Ledgers(folder.parent, folder.name) for folder in spool_files.folders(root(settings))]
+
+
+def note_restore(
+    settings: Settings,
+    container: str,
+    session: str,
+    state: State,
+    layout: Layout,
+    present: Collection[str] = (),
+) -> None:
+    """Tell a later capture which checkpoint it continues, and which stored paths the container now has."""
+    with contextlib.suppress(OSError):
+        entries = Entries(state, dict.fromkeys(present, UNKNOWN), restored=layout)
+        Ledgers(root(settings), container).save(session, entries)
+
+
+def forget(settings: Settings, sessions: Collection[str]) -> None:
+    """Delete this host's copies of sessions, from the ledgers and from the spool."""
+    for ledgers in every(settings):
+        for session in ledgers.sessions() & set(sessions):
+            ledgers.drop(session)
+    spool = spool_files.for_store(settings.state_dir, "spool", settings.store)
+    for folder in (*spool_files.folders(spool), spool / spool_files.DAMAGED):
+        for file in spool_files.contents(folder):
+            if session_of(file.key) in sessions:
+                (folder / file.name).unlink(missing_ok=True)
+
+
+def _write(path: Path, flags: int, record: Entries | Update) -> None:
+    data = msgspec.msgpack.encode(record)
+    with open(os.open(path, os.O_WRONLY | flags, 0o600), "wb") as file:
+        file.write(_FRAME.pack(len(data), zlib.crc32(data)) + data)
+
+
+def _records(data: bytes) -> Iterator[memoryview]:
+    view, start = memoryview(data), 0
+    while start < len(data):
+        length, check = _FRAME.unpack(data[start : start + _FRAME.size].ljust(_FRAME.size, b"\xff"))
+        record = view[start + _FRAME.size : start + _FRAME.size + length]
+        if len(record) != length or zlib.crc32(record) != check:
+            return
+        yield record
+        start += _FRAME.size + length
+
+
+def _apply(entries: Entries, update: Update) -> None:
+    if update.point and update.checkpoint:
+        entries.state.apply(update.point, update.checkpoint)
+    for path, stat in update.stats.items():
+        if stat:
+            entries.stats[path] = stat
+        else:
+            entries.stats.pop(path, None)
+    entries.samples.update(update.samples)
+    entries.started_ns = update.started_ns
