@@ -117,5 +117,5 @@ def checked(sections: Sections, session: str, point: Point) -> Checkpoint:
 
 def pieces_of(changes: Changes) -> dict[str, int]:
     """The size of each piece that the changes name, by digest."""
-    entries = (*changes.files.values(), *changes.appended.values())
+    entries = (*changes.files.values(), *changes.appended.values(), *changes.originals.values())
     return {key: size for entry in entries for key, size in entry.pieces}

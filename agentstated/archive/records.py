@@ -39,6 +39,20 @@ class Entry(Struct, frozen=True, omit_defaults=True, gc=False):
     masked: tuple[str, ...] = ()
     # The start of the id of the container that wrote this version.
     origin: str = ""
+    # The base of its tree lacks this path: it was created in the session.
+    created: bool = False
+    # It has holes. Its pieces hold their zeros.
+    sparse: bool = False
+    # The files that share this value are hard links to one inode. Each lists all of its pieces.
+    hard_link: str = ""
+
+
+class Base(Struct, frozen=True, omit_defaults=True):
+    """What a tree's stored files are a difference from."""
+
+    kind: Literal["image", "git", "listing", "nothing"]
+    # The image's id, or the commit.
+    id: str = ""
 
 
 class Skip(Struct, frozen=True, omit_defaults=True):
@@ -59,6 +73,12 @@ class Changes(Struct, omit_defaults=True):
     # As `files`, but the pieces follow those that the file already has.
     appended: dict[str, Entry] = field(default_factory=dict)
     skipped: dict[str, Skip] = field(default_factory=dict)
+    # The base's version of each path that this checkpoint is the first to change or delete.
+    originals: dict[str, Entry] = field(default_factory=dict)
+    # By the stored path of its top folder, the base of each tree whose base is new or has changed.
+    bases: dict[str, Base] = field(default_factory=dict)
+    # Paths that had changed and are not yet in this checkpoint. It replaces the parent's list.
+    lagging: list[str] = field(default_factory=list)
 
 
 class Provenance(Struct, frozen=True, omit_defaults=True):
@@ -71,6 +91,8 @@ class Provenance(Struct, frozen=True, omit_defaults=True):
     user: str = ""
     # The container's own working directory, which need not be the agent's either.
     workdir: str = ""
+    # Whose session it is. Empty for the format's default agent.
+    agent: str = ""
 
 
 class Summary(Struct, frozen=True, omit_defaults=True):
@@ -88,6 +110,12 @@ class Summary(Struct, frozen=True, omit_defaults=True):
     replaced: tuple[Size, ...] = ()
     # Seconds to keep the session after its last write.
     retain: Annotated[float, Meta(ge=0)] | None = None
+    # When the conversation last grew, in seconds since the epoch. Zero if no checkpoint has recorded it.
+    spoken: Annotated[float, Meta(ge=0, lt=1e11)] = 0
+    # The id of the last tool call that had ended when the files were compared with the session.
+    call: str = ""
+    # The stored path of the main transcript, unless that is the format's default.
+    main: str = ""
 
     @property
     def complete(self) -> bool:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from agentstated.archive.layout import Layout
 from agentstated.archive.names import Point
-from agentstated.archive.records import Changes, Checkpoint, Entry, Header, Place, Skip
+from agentstated.archive.records import Base, Changes, Checkpoint, Entry, Header, Place, Skip
 from agentstated.errors import DamagedError
 
 
@@ -28,6 +28,9 @@ class State(Struct):
     size: int = 0
     # How many objects a reader must fetch to rebuild this state.
     depth: int = 0
+    originals: dict[str, Entry] = field(default_factory=dict)
+    bases: dict[str, Base] = field(default_factory=dict)
+    lagging: list[str] = field(default_factory=list)
 
     def apply(self, point: Point, checkpoint: Checkpoint) -> None:
         """Move on to a child of this state. A snapshot applies to the empty state."""
@@ -52,6 +55,9 @@ class State(Struct):
                 raise DamagedError(f"an append to {path!r} does not fit the version before it")
             self._put(path, replace(entry, pieces=before.pieces + entry.pieces))
         self.skipped.update(changes.skipped)
+        self.originals.update(changes.originals)
+        self.bases.update(changes.bases)
+        self.lagging = changes.lagging
 
     def _put(self, path: str, entry: Entry | None) -> None:
         if before := self.files.pop(path, None):
@@ -64,7 +70,15 @@ class State(Struct):
 
     def whole(self) -> Changes:
         """The changes that lead from the empty state to this one."""
-        return Changes(self.layout, deleted=sorted(self.deleted), files=self.files, skipped=self.skipped)
+        return Changes(
+            self.layout,
+            deleted=sorted(self.deleted),
+            files=self.files,
+            skipped=self.skipped,
+            originals=self.originals,
+            bases=self.bases,
+            lagging=self.lagging,
+        )
 
     def places_of(self, entries: Iterable[Entry]) -> dict[str, Place]:
         places = self.places
@@ -77,4 +91,5 @@ class State(Struct):
         twin = copy(self)
         twin.files, twin.places = dict(self.files), dict(self.places)
         twin.deleted, twin.skipped = set(self.deleted), dict(self.skipped)
+        twin.originals, twin.bases = dict(self.originals), dict(self.bases)
         return twin

@@ -4,13 +4,13 @@ import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from enum import Enum
-from functools import partial
-from stat import S_IMODE, S_ISDIR, S_ISLNK, S_ISREG
+from stat import S_ISREG
 
 from msgspec.structs import replace
 
+from agentstated.agents.registry import agent_named
 from agentstated.archive import compaction
-from agentstated.archive.layout import Layout, escape
+from agentstated.archive.layout import Layout
 from agentstated.archive.records import (
     CONVERSATION,
     Changes,
@@ -23,15 +23,15 @@ from agentstated.archive.records import (
 )
 from agentstated.archive.session import transcript_path
 from agentstated.archive.writer import Writer
-from agentstated.capture import exclusions, reader
 from agentstated.capture.destination import Destination
-from agentstated.capture.reader import MaskedFile, PieceReader
 from agentstated.capture.scanner import Found, unreadable
 from agentstated.errors import Error
-from agentstated.fs.base import File, Filesystem, Stat
-from agentstated.redact import known_secrets
+from agentstated.fs.base import Filesystem, Stat
+from agentstated.redact.known_secrets import KnownSecrets
+from agentstated.saver.file_saver import FileSaver, Source, same_version
+from agentstated.saver.samples import Samples
 from agentstated.spool.spool import SpoolSink
-from agentstated.state.ledger import UNKNOWN, Entries, Ledgers, Sample, Update
+from agentstated.state.ledger import UNKNOWN, Entries, Ledgers, Update
 from agentstated.units import format_size
 
 ORIGIN = 8
@@ -72,7 +72,7 @@ class Checkpointer:
         self._thinned = {path for path, entry in self.state.files.items() if self.state.thinned(entry)}
         self.staged: dict[str, Entry | Skip | Gone] = {}
         self._new_stats: dict[str, Stat | None] = {}
-        self._new_samples: dict[str, list[Sample]] = {}
+        self.samples = Samples(entries.samples)
         self._size, self._count, self._skips = self.state.size, len(self.state.files), 0
         self._conversation = _conversation(self.state.files.values())
         # Logs whose earlier bytes were believed, not read: since when.
@@ -82,77 +82,42 @@ class Checkpointer:
         self._snapshot: Future[compaction.Compacted] | None = None
         self._snapshot_after = 0.0
 
-    def tail(self, stored: str, found: Found, reach: int) -> tuple[int, int] | None:
-        """Where to start comparing a log that has grown, unless all of it must be compared."""
-        seen, previous, stat = self.stats.get(stored), self.state.files.get(stored), found.stat
-        if not (
-            seen and previous and seen.mode and seen.inode == stat.inode and previous.size > reader.TAILED
-        ):
-            return None
-        grown = seen.size <= stat.size and (seen.size < stat.size or not seen.ctime_ns)
-        plain = reader.style_of(found.path, found.kind) == "plain"
-        return None if plain or not grown else reader.tail_start(previous, reach)
+    def grown(self, stored: str, stat: Stat) -> bool:
+        seen = self.stats.get(stored)
+        if not (seen and seen.mode and seen.inode == stat.inode):
+            return False
+        return seen.size <= stat.size and (seen.size < stat.size or not seen.ctime_ns)
 
-    def take(
-        self, fs: Filesystem, secrets: known_secrets.KnownSecrets, stored: str, found: Found
-    ) -> Iterator[None]:
+    def take(self, fs: Filesystem, secrets: KnownSecrets, stored: str, found: Found) -> Iterator[None]:
         """Stage a path's present version. It pauses before each piece of a large file."""
         path, kind, stat = found
-        try:
-            if not S_ISREG(stat.mode) and (reason := self._over_limit(self.state.files.get(stored), kind, 0)):
-                self.skip(stored, Skip(reason, lost=True), stat)
-            elif S_ISDIR(stat.mode):
-                self._stage(
-                    stored, Entry(kind, S_IMODE(stat.mode), stat.mtime_ns, "dir", origin=self.origin), stat
-                )
-            elif S_ISLNK(stat.mode):
-                target = escape(secrets.masker.text(fs.readlink(path)))
-                self._stage(
-                    stored, Entry(kind, 0o777, stat.mtime_ns, "link", 0, (), target, (), self.origin), stat
-                )
-            else:
-                with fs.open(path) as file:
-                    yield from self._take_file(
-                        file, secrets, stored, Found(path, kind, file.stat), fs.tick_ns
-                    )
-        except FileNotFoundError:
-            self.unsure.add(path)
-        except OSError as error:
-            self.skip(stored, unreadable(error))
-
-    def _take_file(
-        self, file: File, secrets: known_secrets.KnownSecrets, stored: str, found: Found, tick_ns: int
-    ) -> Iterator[None]:
-        path, kind, stat = found
         previous, opened = self.state.files.get(stored), time.time_ns()
-        if reason := self._over_limit(previous, kind, stat.size):
+        if reason := self._over_limit(previous, kind, stat.size if S_ISREG(stat.mode) else 0):
             self.skip(stored, Skip(reason, lost=True), stat)
             return
-        style = reader.style_of(path, kind)
-
-        view = MaskedFile(file, path, style, secrets.masker, partial(self._sample, file, secrets, stored))
-        if style == "plain" and exclusions.is_private_key(view.read(0, 4096)):
-            self.skip(stored, Skip(exclusions.CREDENTIAL_FILE), stat)
+        saver = FileSaver(self.writer.packer, secrets, agent_named(""), self.origin, self.samples)
+        try:
+            saved = yield from saver.save(
+                fs, Source(path, stored, kind, stat), previous, grown=self.grown(stored, stat)
+            )
+        except FileNotFoundError:
+            self.unsure.add(path)
             return
-        tail = self.tail(stored, found, secrets.masker.reach(style)) if previous else None
-        # A torn line is masked even if it turns out to be signed, so it is read again from its start.
-        if tail and previous and previous.masked and style == "transcript":
-            tail = tail if file.read(previous.size - 1, 1) == b"\n" else None
-        version = PieceReader(view, self.writer.packer, previous)
-        paused = False
-        for _ in version.steps(tail):
-            paused = True
-            yield
-        if version.tailed:
+        except OSError as error:
+            self.skip(stored, unreadable(error))
+            return
+        if isinstance(saved, Skip):
+            self.skip(stored, saved, stat)
+            return
+        if saved.tailed:
             self.tailed.setdefault(stored, time.monotonic())
         else:
             self.tailed.pop(stored, None)
-        racy = abs(opened - stat.ctime_ns) < tick_ns
-        if racy or paused:
+        stat = saved.stat
+        racy = S_ISREG(stat.mode) and abs(opened - stat.ctime_ns) < fs.tick_ns
+        if racy or stat.size > 1 << 20:
             self.unsure.add(path)
-        self._stage(
-            stored, version.entry(file, kind, self.origin), stat._replace(ctime_ns=0) if racy else stat
-        )
+        self._stage(stored, saved.entry, stat._replace(ctime_ns=0) if racy else stat)
 
     def _over_limit(self, previous: Entry | None, kind: Kind, size: int) -> str | None:
         limits = self._pipeline.settings.capture
@@ -168,27 +133,6 @@ class Checkpointer:
         if previous is None and count >= limits.max_files:
             return f"the session has as many files as capture.max_files ({limits.max_files})"
         return None
-
-    def _sample(
-        self,
-        file: File,
-        secrets: known_secrets.KnownSecrets,
-        stored: str,
-        names: frozenset[str],
-        start: int,
-        size: int,
-    ) -> None:
-        for name, secret in secrets.named(names):
-            samples, check = self.entries.samples.setdefault(name, []), known_secrets.check(secret)
-            # The transcript outlasts other files, so it is sampled even when another has been.
-            if not any(
-                s[3] == check and (s[0] == stored or stored != transcript_path(self._session))
-                for s in samples
-            ):
-                offset = file.read(start, size + len(secret)).find(secret)
-                if offset >= 0:
-                    samples.append((stored, start + offset, len(secret), check))
-                    self._new_samples[name] = samples
 
     def skip(self, stored: str, skip: Skip, stat: Stat = UNKNOWN) -> None:
         if stored not in self.state.skipped and len(self.state.skipped) + self._skips >= _MOST_SKIPS:
@@ -221,7 +165,7 @@ class Checkpointer:
         self._remember(stored, stat)
         state, before = self.state, self.state.files.get(stored)
         if isinstance(change, Entry):
-            unchanged = before is not None and _same(before, change)
+            unchanged = before is not None and same_version(before, change)
             unchanged = unchanged and stored not in state.skipped and stored not in self._thinned
             growth, more = change.size - (before.size if before else 0), before is None
             self._size, self._count = self._size + growth, self._count + more
@@ -302,13 +246,15 @@ class Checkpointer:
                 self._updates = 0
             else:
                 point = self.state.point if checkpoint else None
-                update = Update(self._new_stats, self._new_samples, entries.started_ns, point, checkpoint)
+                update = Update(
+                    self._new_stats, self.samples.take_new(), entries.started_ns, point, checkpoint
+                )
                 self._ledgers.append(self._session, update)
                 self._updates += 1
         except OSError:
             self._ledgers.empty(self._session)
             self._updates = None
-        self._new_stats, self._new_samples = {}, {}
+        self._new_stats = {}
 
     @property
     def compacting(self) -> bool:
@@ -338,17 +284,6 @@ class Checkpointer:
 
     def discard(self) -> None:
         self.writer.packer.discard()
-
-
-def _same(before: Entry, after: Entry) -> bool:
-    """A new mtime alone is no change: a restore gives one to each of Claude's own files."""
-    return (before.kind, before.type, before.mode, before.target, before.pieces) == (
-        after.kind,
-        after.type,
-        after.mode,
-        after.target,
-        after.pieces,
-    )
 
 
 def _conversation(entries: Iterable[Entry]) -> tuple[int, int]:

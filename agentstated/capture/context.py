@@ -3,9 +3,10 @@
 from agentstated.agents.claude.discovery import Discovery
 from agentstated.capture.destination import Destination
 from agentstated.capture.options import CaptureOptions
-from agentstated.capture.scope import Scope, credential
+from agentstated.capture.scope import Scope
 from agentstated.logs import log
 from agentstated.paths import within
+from agentstated.redact.credential_files import credential
 from agentstated.redact.known_secrets import KnownSecrets
 from agentstated.runtimes.access import Access
 from agentstated.state.ledger import Ledgers

@@ -1,11 +1,15 @@
-"""What is left out of a working directory: trees that can be rebuilt, and credentials."""
+"""Trees that can be rebuilt, and so are left out of a working directory."""
 
-import re
 from collections.abc import Collection
 
+from agentstated.redact.credential_files import (
+    CREDENTIAL_FILE,
+    CREDENTIAL_FOLDER,
+    is_credential_file,
+    is_credential_folder,
+)
+
 DEPENDENCIES = "dependency or cache folder"
-CREDENTIAL_FOLDER = "credential folder"
-CREDENTIAL_FILE = "credential file"
 
 SKIPPED_FOLDERS = frozenset(
     {
@@ -17,54 +21,11 @@ SKIPPED_FOLDERS = frozenset(
     }
 )
 
-_CREDENTIAL_FOLDERS = frozenset(
-    {".aws", ".ssh", ".gnupg", ".kube", ".docker", ".azure", ".oci", ".password-store"}
-)
-_CREDENTIAL_SUBFOLDERS = tuple(
-    f"/.config/{name}" for name in ("gcloud", "gh", "glab-cli", "op", "rclone", "sops")
-)
 _MARKERS = {
     "pyvenv.cfg": "virtual environment",
     "conda-meta": "conda environment",
     "CACHEDIR.TAG": "cache folder",
 }
-
-_CREDENTIAL_NAME = re.compile(
-    r"""(?:
-        \.env(?:\..*)? | \.envrc | \.dev\.vars
-      | \.?(?:prod(?:uction)?|staging|dev(?:elopment)?|local|secrets?|credentials)\.env
-      | id_(?:rsa|dsa|ecdsa|ed25519)(?:[-_][^.]*)?(?:\.(?:bak|old|key|pem))? | ssh_host_\w+_key
-      | \.credentials\.json(?:\..*)? | \.claude\.json(?:\..*)? | \.mcp\.json | settings\.local\.json
-      | [._]netrc | \.(?:npmrc|pypirc|git-credentials|pgpass|my\.cnf|htpasswd|vault-token)
-      | \.(?:s3cfg|boto|dockercfg|terraformrc) | credentials\.tfrc\.json
-      | application_default_credentials\.json | kubeconfig | gha-creds-.*
-    )""",
-    re.VERBOSE | re.DOTALL,
-)
-_CREDENTIAL_ENDINGS = (
-    *(".p12", ".pfx", ".jks", ".keystore", ".ppk", ".kdbx", ".keytab"),
-    *("/.cargo/credentials", "/.cargo/credentials.toml", "/.gem/credentials", "/.config/git/credentials"),
-)
-_EXAMPLES = frozenset({"example", "sample", "template", "dist", "tmpl", "tpl"})
-_TEMPORARY = re.compile(r"\.tmp\.[0-9]+\.[0-9a-f]+\Z")
-
-# OpenSSL puts "Bag Attributes" or curve parameters before a key, and a bundle may put certificates there.
-_PRIVATE_KEY = re.compile(
-    rb"(?:\xef\xbb\xbf)?(?:\s++|#[^\n]*+|(?:Bag|Key) Attributes[^\n]*+(?:\n[ \t][^\n]*+)*+"
-    rb"|(?:subject|issuer)=[^\n]*+"
-    rb"|-----BEGIN (?:EC PARAMETERS|CERTIFICATE)-----[^-]*+-----END [A-Z ]++-----)*+"
-    rb"(?:-----BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY(?: BLOCK)?-----|---- BEGIN SSH2 ENCRYPTED PRIVATE KEY"
-    rb"|PuTTY-User-Key-File-[0-9]|AGE-SECRET-KEY-1)"
-)
-_SERVICE_ACCOUNT = re.compile(rb'\s*+\{[^{]*?"private_key"\s*+:\s*+"-----BEGIN ')
-
-_GIT_NAMES = ("/config", "/config.worktree", "/FETCH_HEAD")
-_EXTRA_HEADER = re.compile(
-    rb"(?im)^([ \t]*+\[[^\n]*?\])?[ \t]*+extraheader[ \t]*+=(?:\\\r?\n|\\.|[^\n])*+(\n?)"
-)
-_USER_INFO = re.compile(rb"(?i)(https?)?://([^\s/\"]*)@")
-_TOKEN_AS_USER = re.compile(rb"[\w.%=+-]{20,}")
-_HELPER_PASSWORD = re.compile(rb"(?i)(password=)[^\s\"'\\;$]++")
 
 
 def folder_exclusion(path: str, names: Collection[str]) -> str | None:
@@ -72,48 +33,10 @@ def folder_exclusion(path: str, names: Collection[str]) -> str | None:
     name = path.rpartition("/")[2]
     if name in SKIPPED_FOLDERS:
         return DEPENDENCIES
-    if name in _CREDENTIAL_FOLDERS or f"/{path}".endswith(_CREDENTIAL_SUBFOLDERS):
+    if is_credential_folder(path):
         return CREDENTIAL_FOLDER
     return next((reason for marker, reason in _MARKERS.items() if marker in names), None)
 
 
 def file_exclusion(path: str) -> str | None:
-    """Why the file at `path` is left out, judged by name alone; None if it is not."""
-    if ".tmp." in path:
-        path = _TEMPORARY.sub("", path)
-    name = path.rpartition("/")[2]
-    if _CREDENTIAL_NAME.fullmatch(name):
-        return CREDENTIAL_FILE if name.rpartition(".")[2] not in _EXAMPLES else None
-    return CREDENTIAL_FILE if path.endswith(_CREDENTIAL_ENDINGS) else None
-
-
-def is_private_key(head: bytes) -> bool:
-    """Whether a file that starts with `head` is a private key, rather than text that mentions one."""
-    return bool(_PRIVATE_KEY.match(head) or _SERVICE_ACCOUNT.match(head))
-
-
-def is_git_config(path: str) -> bool:
-    """Whether git records remote URLs in this file, so that it must pass through `scrub_git_config`."""
-    if "git" not in path:
-        return False
-    path = f"/{path}"
-    if path.endswith(("/.gitconfig", "/.gitmodules", "/.config/git/config")):
-        return True
-    _, git, inside = path.rpartition(".git/")
-    # A reflog quotes the arguments of `git pull`, URL and all.
-    inside = f"/{inside}"
-    return bool(git) and (inside.endswith((*_GIT_NAMES, "/logs/HEAD")) or "/logs/refs/" in inside)
-
-
-def scrub_git_config(data: bytes) -> bytes:
-    """`data` without the credentials in its URLs and helpers, and without `extraheader` settings."""
-    data = _EXTRA_HEADER.sub(lambda line: line[1] + line[2] if line[1] else b"", data)
-    return _HELPER_PASSWORD.sub(rb"\1", _USER_INFO.sub(_without_credentials, data))
-
-
-def _without_credentials(url: re.Match[bytes]) -> bytes:
-    web, (user, colon, _) = url[1], url[2].partition(b":")
-    if not web:
-        return b"://%s@" % user
-    # Hosts take a token in either position, so the user name goes along with the password.
-    return web + b"://" if colon or _TOKEN_AS_USER.fullmatch(user) else url[0]
+    return CREDENTIAL_FILE if is_credential_file(path) else None

@@ -9,13 +9,14 @@ from agentstated.archive.parallel import ahead
 from agentstated.archive.records import Provenance
 from agentstated.archive.session import Session
 from agentstated.archive.state import State
-from agentstated.capture import parent_search, reader
+from agentstated.capture import parent_search
 from agentstated.capture.checkpointer import ORIGIN, Checkpointer
 from agentstated.capture.destination import Destination
 from agentstated.errors import DamagedError, DecryptionError, Error
 from agentstated.fs.base import Filesystem
 from agentstated.redact import known_secrets
 from agentstated.runtimes.container import Container
+from agentstated.saver.pieces import MaskedFile
 from agentstated.state.ledger import UNKNOWN, Entries, Ledgers
 
 # Capture goes ahead without the store after this long. A reader then works out how the two writers relate.
@@ -158,7 +159,7 @@ class Opening:
     ) -> State:
         if transcript and (found.heads or found.earlier):
             with contextlib.suppress(OSError), fs.open(transcript) as file:
-                view = reader.MaskedFile(file, transcript, "transcript", secrets.masker)
+                view = MaskedFile(file, transcript, "transcript", secrets.masker)
                 return parent_search.choose(found, self._session, self._provenance, view.read)
         return parent_search.choose(found, self._session, self._provenance, lambda offset, size: b"")
 

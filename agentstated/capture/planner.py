@@ -18,6 +18,7 @@ from agentstated.capture.scope import Globs, Rule, Scope
 from agentstated.fs.base import File, Stat
 from agentstated.git.checkout import Checkout
 from agentstated.paths import within
+from agentstated.redact.credential_files import credential
 from agentstated.redact.masker import Masker
 from agentstated.runtimes.access import Access
 from agentstated.settings import Settings
@@ -171,7 +172,7 @@ class Planner:
         roots |= dict.fromkeys(
             (*own, *locations.session_paths(config.path, session, facts)), scope.TRANSCRIPT
         )
-        withheld = frozenset(name for name, path in facts.backups.items() if scope.credential(f"/{path}"))
+        withheld = frozenset(name for name, path in facts.backups.items() if credential(f"/{path}"))
         return Scope(
             self._container, layout, roots, barriers, homes, withheld, include, exclude, checkout, spare
         )

@@ -9,9 +9,10 @@ from typing import NamedTuple
 from agentstated.archive.layout import escape
 from agentstated.archive.records import Kind, Skip
 from agentstated.capture import exclusions
-from agentstated.capture.scope import Rule, Scope, credential
+from agentstated.capture.scope import Rule, Scope
 from agentstated.fs.base import Stat
 from agentstated.git.checkout import is_lock
+from agentstated.redact.credential_files import credential
 from agentstated.runtimes.access import Access
 
 _LONGEST_PATH = 4000

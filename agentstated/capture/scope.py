@@ -14,6 +14,7 @@ from agentstated.capture import exclusions
 from agentstated.errors import UsageError
 from agentstated.git.checkout import Checkout
 from agentstated.paths import within
+from agentstated.redact.credential_files import CREDENTIAL_FILE, CREDENTIAL_FOLDER
 from agentstated.runtimes.container import Container
 
 SYSTEM = "outside the agent's work"
@@ -116,7 +117,7 @@ class Scope:
         if not is_dir and (reason := exclusions.file_exclusion(path)):
             return reason
         if rule.kind == "transcript":
-            return exclusions.CREDENTIAL_FILE if name in self.withheld else rule
+            return CREDENTIAL_FILE if name in self.withheld else rule
         if self.exclude.patterns and self.exclude.match(path + "/" * is_dir):
             return EXCLUDED
         reason = exclusions.folder_exclusion(path, ()) if is_dir else None
@@ -138,23 +139,13 @@ class Scope:
     def despite(self, path: str, reason: str) -> Rule | str:
         """A folder that is left out is still entered for an `include` glob that spells out its path."""
         wanted = any(within(start, path) for start in self.include.starts)
-        return INCLUDED if wanted and reason != exclusions.CREDENTIAL_FOLDER else reason
+        return INCLUDED if wanted and reason != CREDENTIAL_FOLDER else reason
 
     def wants_old(self, path: str, rule: Rule) -> bool:
         """Whether to take a file that has not changed since the container was made."""
         if rule.git:
             return bool(self.checkout and self.container.mount_of(path) and self.checkout.needs(path))
         return self.include.match(path)
-
-
-def credential(path: str) -> str | None:
-    """Why a path that something points at directly must stay behind, if it must."""
-    folder = path
-    while folder.strip("/"):
-        if exclusions.folder_exclusion(folder, ()) == exclusions.CREDENTIAL_FOLDER:
-            return exclusions.CREDENTIAL_FOLDER
-        folder = posixpath.dirname(folder)
-    return exclusions.file_exclusion(path)
 
 
 def _is_memory(folder: str, name: str, is_dir: bool) -> bool:

@@ -336,8 +336,9 @@ class SessionCapture:
     ) -> Iterator[tuple[str, int]]:
         for stored, found in changes:
             if isinstance(found, Found) and S_ISREG(found.stat.mode):
-                tail = recorder.tail(stored, found, self._site.vault.masker.reach("transcript"))
-                yield found.path, max(tail[1] - _CONTEXT, 0) if tail else 0
+                previous = recorder.state.files.get(stored)
+                tailed = previous and found.kind == "transcript" and recorder.grown(stored, found.stat)
+                yield found.path, max(previous.size - 4 * _CONTEXT, 0) if previous and tailed else 0
 
     def give_up(self, reason: str) -> None:
         """List all that is still unread as lost."""

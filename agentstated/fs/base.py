@@ -20,6 +20,8 @@ def too_many_entries(path: str) -> OSError:
 
 
 class Stat(NamedTuple):
+    """`ctime_ns` and `inode` are zero where the way in cannot tell them."""
+
     mode: int
     size: int
     mtime_ns: int
@@ -27,6 +29,10 @@ class Stat(NamedTuple):
     inode: int
     uid: int
     gid: int
+    # How many names a regular file has.
+    links: int = 1
+    # A regular file takes less disk than its size, so it may have holes.
+    sparse: bool = False
 
 
 @dataclass(frozen=True)
@@ -114,6 +120,10 @@ class Filesystem(ABC):
     def processes(self) -> list[Process]:
         return []
 
+    def mapped_inodes(self) -> Collection[int] | None:
+        """The files that a process has mapped for writing, and can change unseen. None if unknown."""
+        return None
+
     def pid_namespace(self) -> int | None:
         """The inode of the container's pid namespace, where it can be known."""
         return None
@@ -127,10 +137,17 @@ class Filesystem(ABC):
     def expect_reads(self, reads: Sequence[tuple[str, int]]) -> None:  # noqa: B027
         """A hint that these files are about to be read in this order, each from its offset on."""
 
-    def read(self, path: str, limit: int) -> bytes | None:
-        """The start of a small file, through symlinks; None if it is missing or unreadable."""
+    def read_if_there(self, path: str, limit: int) -> bytes | None:
+        """The start of a small file, through symlinks; None if it is missing. Raises `OSError`."""
         try:
             with self.open(self.resolve(path)) as file:
                 return file.read(0, min(limit, file.stat.size))
+        except FileNotFoundError:
+            return None
+
+    def read(self, path: str, limit: int) -> bytes | None:
+        """As `read_if_there`, for a file that the caller can do without: None if it is unreadable too."""
+        try:
+            return self.read_if_there(path, limit)
         except OSError:
             return None

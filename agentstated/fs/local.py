@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 from functools import cache
 from itertools import islice
+from stat import S_ISREG
 from typing import Self
 
 from agentstated.errors import NotFoundError, UsageError
@@ -134,7 +135,11 @@ class LocalFilesystem(Filesystem):
         if self._owners:
             uid, gid = self._owners.users.inward(uid), self._owners.groups.inward(gid)
         # Skips the named tuple's constructor, a Python call that costs as much as the system call.
-        return tuple.__new__(Stat, (s.st_mode, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino, uid, gid))
+        mode, size = s.st_mode, s.st_size
+        links, sparse = (s.st_nlink, s.st_blocks * 512 + 4096 <= size) if S_ISREG(mode) else (1, False)
+        return tuple.__new__(
+            Stat, (mode, size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino, uid, gid, links, sparse)
+        )
 
     def _reopen(self, handle: int) -> int:
         try:

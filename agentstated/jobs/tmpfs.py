@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from agentstated.agents.claude import locations
-from agentstated.capture.scope import credential
 from agentstated.paths import within
+from agentstated.redact.credential_files import credential
 from agentstated.runtimes.container import Container
 
 _SYSTEM = ("/dev", "/etc", "/proc", "/run", "/sys", "/var/cache", "/var/lock", "/var/log", "/var/run")

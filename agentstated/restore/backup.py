@@ -15,9 +15,9 @@ from agentstated.archive.session import Session
 from agentstated.archive.sink import StoreSink
 from agentstated.archive.state import State
 from agentstated.archive.writer import Writer
-from agentstated.capture.exclusions import is_git_config, scrub_git_config
 from agentstated.errors import RefusedError
 from agentstated.fs.base import File, Filesystem
+from agentstated.redact.credential_files import is_git_config, scrub_git_config
 from agentstated.redact.env import live_secrets
 from agentstated.redact.masker import Masker, Style
 from agentstated.restore.target import TargetItem

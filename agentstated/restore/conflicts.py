@@ -6,9 +6,8 @@ from stat import S_IMODE, S_ISLNK, S_ISREG
 from typing import TYPE_CHECKING
 
 from agentstated.archive.layout import Layout
-from agentstated.capture import exclusions
 from agentstated.fs.base import Filesystem
-from agentstated.paths import parents
+from agentstated.redact.credential_files import credential, is_private_key
 from agentstated.restore.options import RestoreOptions
 from agentstated.restore.plan import Standing, is_folder
 from agentstated.restore.target import TargetItem
@@ -81,8 +80,7 @@ def _needs_dressing(item: TargetItem, container: Container, layout: Layout) -> b
 def _may_be_saved(item: TargetItem, fs: Filesystem) -> bool:
     if not item.found or S_ISLNK(item.found.mode):
         return True
-    folders = (exclusions.folder_exclusion(folder, ()) for folder in parents(item.path))
-    if not S_ISREG(item.found.mode) or exclusions.CREDENTIAL_FOLDER in folders:
+    if not S_ISREG(item.found.mode) or credential(item.path):
         return False
     head = fs.read(item.path, _KEY_HEAD)
-    return not (head is None or exclusions.file_exclusion(item.path) or exclusions.is_private_key(head))
+    return not (head is None or is_private_key(head))

@@ -10,9 +10,9 @@ from agentstated.archive.layout import unescape
 from agentstated.archive.records import Entry, digest
 from agentstated.archive.session import Session
 from agentstated.archive.state import State
-from agentstated.capture.exclusions import is_git_config, scrub_git_config
 from agentstated.errors import DamagedError, DecryptionError, ThinnedError
 from agentstated.fs.base import Filesystem
+from agentstated.redact.credential_files import is_git_config, scrub_git_config
 from agentstated.restore.target import TargetItem
 
 MAX_SCRUBBED = 16 << 20

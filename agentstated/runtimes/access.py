@@ -33,6 +33,13 @@ class Access(ABC):
     reason: str
     # Why the container's last writes could be lost, and how to close the gap. None if they cannot.
     exposure: str | None
+    # `wait` names the paths that changed. Otherwise it only says when to look at everything.
+    has_file_events = True
+    # Listing a folder costs little. Otherwise it may fetch all that lies under the folder.
+    cheap_listing = True
+    sees_tmpfs_after_exit = True
+    # A file that has shown no change for this many seconds has come to rest.
+    quiet_period = 1.0
 
     @abstractmethod
     def watch(self, folder: str) -> None:
@@ -59,6 +66,13 @@ class Access(ABC):
 
     def found_state(self) -> None:  # noqa: B027
         """The container shows agent state. Until this is called, nothing is run inside it."""
+
+    def image(self) -> Filesystem | None:
+        """The container's image, read-only and with nothing mounted on it. None if it cannot be read.
+
+        It is opened at the first call, stays readable after the container's end, and is closed with this.
+        """
+        return None
 
     def deleted_from_image(self) -> list[str]:
         """The paths of the image that the container has deleted. Slow; empty if it cannot be known."""

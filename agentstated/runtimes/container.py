@@ -13,6 +13,8 @@ class Mount:
     writable: bool = True
     # The host or another container can write here too: every bind mount, and a volume with other users.
     shared: bool = False
+    # When it is new, the engine fills it with what the image has at its path.
+    seeded: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,11 @@ class Container:
     auto_remove: bool = False
     read_only: bool = False
     runtime: str = ""
+    image_id: str = ""
+
+    @property
+    def is_folder(self) -> bool:
+        return not self.created_ns
 
     def mount_of(self, path: str) -> Mount | None:
         """The innermost mount that holds the path; None for the root filesystem."""

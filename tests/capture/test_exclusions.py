@@ -2,9 +2,8 @@ import subprocess
 
 import pytest
 
-from agentstated.capture.exclusions import (
-    file_exclusion,
-    folder_exclusion,
+from agentstated.capture.exclusions import file_exclusion, folder_exclusion
+from agentstated.redact.credential_files import (
     is_git_config,
     is_private_key,
     scrub_git_config,

@@ -10,11 +10,11 @@ from stat import S_ISLNK
 from agentstated.archive.layout import Layout
 from agentstated.archive.names import escape_id
 from agentstated.archive.state import State
-from agentstated.capture.exclusions import scrub_git_config
 from agentstated.fs.base import Filesystem
 from agentstated.git.checkout import Checkout
 from agentstated.git.objects import Tracked, UnreadableError, parse_index
 from agentstated.paths import parents, within
+from agentstated.redact.credential_files import scrub_git_config
 from agentstated.restore.git.saved import SavedRepository, logged
 from agentstated.restore.options import RestoreOptions, RestoreReport
 from agentstated.restore.plan import Standing, is_folder

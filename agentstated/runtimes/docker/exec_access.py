@@ -22,6 +22,8 @@ ENDING_POLL_EVERY, ENDING_FOR = 0.1, 10.0
 
 class ExecAccess(Access):
     way = "exec"
+    has_file_events = cheap_listing = sees_tmpfs_after_exit = False
+    quiet_period = 2.5
     filesystem: ExecFilesystem
 
     def __init__(self, api: Api, container: Container, reason: str) -> None:

@@ -2,25 +2,17 @@
 
 from collections.abc import Callable, Generator, Iterator
 from functools import cached_property
-from stat import S_IMODE
 
-from agentstated.agents.claude import locations
 from agentstated.archive.packer import BLOCK, Packer
-from agentstated.archive.records import MAX_PIECE, Entry, Kind, Piece, digest
-from agentstated.capture.exclusions import is_git_config, scrub_git_config
+from agentstated.archive.records import MAX_PIECE, Entry, Piece, digest
 from agentstated.fs.base import File
+from agentstated.redact.credential_files import is_git_config, scrub_git_config
 from agentstated.redact.masker import Masker, Style
 
 # Above this, an append to a log is believed on the evidence of its last bytes, and checked in full later.
 TAILED = 64 << 10
 _OVERLAP = 4 << 10
 _SCRUBBED = 16 << 20
-
-
-def style_of(path: str, kind: Kind) -> Style:
-    if kind == "transcript" and locations.is_lines(path):
-        return "transcript"
-    return "output" if kind in ("transcript", "scratchpad") and locations.is_output(path) else "plain"
 
 
 def tail_start(entry: Entry, reach: int) -> tuple[int, int]:
@@ -142,13 +134,3 @@ class PieceReader:
                 yield data[start : start + length]
                 start += length
             offset += start
-
-    def entry(self, file: File, kind: Kind, origin: str) -> Entry:
-        masked = self._view.masked
-        if self._previous and self.tailed:
-            masked = masked.union(self._previous.masked)
-        stat = file.stat
-        names = tuple(sorted(masked)) if masked else ()
-        return Entry(
-            kind, S_IMODE(stat.mode), stat.mtime_ns, "file", self.size, self.pieces, "", names, origin
-        )

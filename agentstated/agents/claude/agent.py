@@ -1,0 +1,39 @@
+"""Claude Code, behind the `Agent` protocol."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+
+from agentstated.agents.claude import locations, processes, thinking
+from agentstated.archive.records import Kind
+from agentstated.fs.base import Filesystem
+from agentstated.redact.known_secrets import KnownSecrets
+from agentstated.redact.masker import Style
+
+_SMALL_FILE = 1 << 20
+
+
+class ClaudeCode:
+    name = "claude-code"
+    title = "Claude Code"
+
+    def is_process(self, argv: Sequence[str]) -> bool:
+        return processes.is_agent(argv)
+
+    def state_folders(self, env: Mapping[str, str], cwd: str) -> Iterator[str]:
+        yield from (path for path, _ in islice(locations.config_dirs(env, cwd), 1))
+        yield from islice(locations.temp_parents(env), 1)
+
+    def style(self, path: str, kind: Kind) -> Style:
+        if kind == "transcript" and locations.is_lines(path):
+            return "transcript"
+        return "output" if kind in ("transcript", "scratchpad") and locations.is_output(path) else "plain"
+
+    def signed_spans(self, line: bytes) -> Sequence[tuple[int, int]]:
+        return thinking.signed_spans(line)
+
+    def learn_secrets(self, fs: Filesystem, config: str, secrets: KnownSecrets) -> None:
+        def read(name: str) -> bytes:
+            return fs.read_if_there(f"{config}/{name}", _SMALL_FILE) or b""
+
+        secrets.learn_tokens(processes.tokens(read(locations.CREDENTIALS)))
+        secrets.learn_environment(processes.settings_env(read(locations.SETTINGS)))

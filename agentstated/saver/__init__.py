@@ -1,0 +1,1 @@
+"""The one path from a file to a stored entry. Capture and a forced restore both take it."""
