@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from agentstated.capture import spool_files
+from agentstated.spool import files as spool_files
 from tests.rig.agents import tree
 
 FIXTURES = Path(__file__).parent / "fixtures/format-1"
