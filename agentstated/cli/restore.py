@@ -12,9 +12,8 @@ import gc
 import os
 import shlex
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
 
 import msgspec
 
@@ -25,13 +24,12 @@ from agentstated.archive.records import KINDS, Kind
 from agentstated.cli import selection, terminal
 from agentstated.errors import Exit, RefusedError, UsageError
 from agentstated.fs.base import Filesystem
+from agentstated.restore.report import LISTED, partial_line, report_lines
 from agentstated.restore.restorer import RestoreOptions, RestoreReport, restore
 from agentstated.runtimes.container import Container
 from agentstated.settings import Settings
 from agentstated.spool.files import open_archive
 from agentstated.units import format_size
-
-_LISTED = 20
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -87,7 +85,7 @@ def run(args: Namespace, settings: Settings) -> int:
     else:
         _print(report, args, resume)
     if report.partial:
-        terminal.warn(f"session {session.id} {'would be' if args.dry_run else 'was'} restored only in part")
+        terminal.warn(partial_line(report))
     return Exit.PARTIAL if report.partial else Exit.OK
 
 
@@ -144,48 +142,23 @@ def _resume_command(report: RestoreReport, container: Container) -> str:
 
 
 def _print(report: RestoreReport, args: Namespace, resume: str | None) -> None:
-    limit = None if report.dry_run else _LISTED
-
-    def section(title: str, paths: Mapping[str, str]) -> None:
-        if paths:
-            print(f"{title}:")
-            for path, reason in islice(paths.items(), limit):
-                print(terminal.safe(f"  {path}: {reason}" if reason else f"  {path}"))
-            if limit and len(paths) > limit:
-                print(f"  and {len(paths) - limit:,} more, which --json lists")
-
+    lines = []
     if report.dry_run:
-        section("Would write", dict.fromkeys(report.written, ""))
-        section("Would delete", dict.fromkeys(report.deleted, ""))
-    verb = "Would restore" if report.dry_run else "Restored"
-    print(
-        terminal.safe(f"{verb} session {report.session} at checkpoint {report.checkpoint}: ")
-        + f"{len(report.written):,} written ({format_size(report.size)}), "
-        + f"{len(report.deleted):,} deleted, {report.unchanged:,} already there."
+        lines += [f"would write: {path}" for path in report.written]
+        lines += [f"would delete: {path}" for path in report.deleted]
+        lines += [f"would save and replace: {path}" for path in report.forced]
+    lines.append(
+        f"{'Would restore' if report.dry_run else 'Restored'} session {report.session} at checkpoint "
+        f"{report.checkpoint}: {len(report.written):,} written ({format_size(report.size)}), "
+        f"{len(report.deleted):,} deleted, {report.unchanged:,} already there."
     )
-    section("This session is INCOMPLETE", dict.fromkeys(report.gaps, ""))
-    section(
-        "Credentials are masked with * in", {path: ", ".join(names) for path, names in report.masked.items()}
-    )
-    section("Never stored", report.skipped)
-    section("Thinned out by prune", dict.fromkeys(report.thinned, ""))
-    section("Left as it is", report.left)
-    section(
-        "Conflicts, left as they are" + ("" if args.force else " (--force saves and replaces them)"),
-        report.conflicts,
-    )
-    section("Failed", report.failed)
-    section("Incomplete git repositories", report.broken)
-    section(
-        "Would save and replace" if report.dry_run else "Saved and replaced", dict.fromkeys(report.forced, "")
-    )
-    lines = [f"Note: {note}." for note in report.notes]
+    lines += report_lines(report, limit=None if report.dry_run else LISTED)
+    if report.conflicts and not args.force:
+        lines.append("--force saves conflicting files, and then replaces them.")
     if report.saved_branch:
         where = ["--to", args.to] if args.to else [args.container]
         again = ["agentstated", "restore", report.session, *where, "--branch", report.saved_branch]
-        lines.append(f"To get those back: {shlex.join(again)}")
-    if report.other_branches:
-        lines.append(f"Other branches, for --branch: {', '.join(report.other_branches)}")
+        lines.append(f"Saved and replaced {len(report.forced):,}. To get those back: {shlex.join(again)}")
     if resume and not report.dry_run:
         lines.append(f"To resume: {resume}")
     for line in lines:

@@ -49,11 +49,19 @@ class RestoreReport(Struct):
     left: dict[str, str] = field(default_factory=dict)
     # Written with `*` in place of these credentials.
     masked: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    # Those of them that are working files in a target where the agent will go on working.
+    masked_work: list[str] = field(default_factory=list)
+    # The checkpoint holds an older version of these than its conversation had seen.
+    lagging: list[str] = field(default_factory=list)
+    # Written with the right bytes, but without their holes or hard links.
+    inexact: dict[str, str] = field(default_factory=dict)
     # Never stored.
     skipped: dict[str, str] = field(default_factory=dict)
     # Why the stored session may lack something. Empty if it is complete.
     gaps: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # The branch that the checkpoint is on.
+    branch: str = ""
     other_branches: list[str] = field(default_factory=list)
     # What `force` replaced, and the branch that now holds it.
     forced: list[str] = field(default_factory=list)
@@ -63,4 +71,4 @@ class RestoreReport(Struct):
     @property
     def partial(self) -> bool:
         """Whether something that the checkpoint holds did not arrive."""
-        return bool(self.conflicts or self.failed or self.thinned or self.broken)
+        return bool(self.conflicts or self.failed or self.thinned or self.broken or self.masked_work)

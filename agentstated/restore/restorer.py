@@ -130,6 +130,8 @@ def _described(
     report.gaps = [f"container {name[:12]}: {why}" for name, why in header.summary.gaps.items()]
     if header.summary.lost:
         report.gaps.append(f"{header.summary.lost} path(s) could not be stored")
+    report.lagging = sorted(map(layout.absolute, state.lagging))
+    report.branch = next((b.name for b in session.branches if point.writer in b.writers), point.writer)
     report.other_branches = [
         branch.name
         for branch in session.branches
