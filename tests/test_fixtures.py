@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from agentstated.spool import files as spool_files
+from agentstated.state import directory
 from tests.rig.agents import tree
 
 FIXTURES = Path(__file__).parent / "fixtures/format-1"
@@ -18,7 +18,7 @@ FILE, PROGRAM = 0o100644, 0o100755
 @pytest.mark.parametrize("kind", ["plain", "encrypted"])
 def test_a_store_and_a_spool_of_format_1_open(kind, cli, tmp_path):
     shutil.copytree(FIXTURES / kind / "store", cli.store)
-    spool = spool_files.for_store(cli.state_dir, "spool", str(cli.store))
+    spool = directory.for_store(cli.state_dir, "spool", str(cli.store))
     shutil.copytree(FIXTURES / kind / "spool", spool / "left")
     if kind == "encrypted":
         assert cli("cat", ID, "notes.md").returncode == 8

@@ -84,6 +84,10 @@ class State(Struct):
         places = self.places
         return {key: places[key] for entry in entries for key, _ in entry.pieces if key in places}
 
+    def holders(self) -> set[str]:
+        """The objects that a writer with this state would refer to, rather than store a piece again."""
+        return {place[0] for place in list(self.places.values())}
+
     def thinned(self, entry: Entry) -> bool:
         return any(key not in self.places for key, _ in entry.pieces)
 

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from agentstated.capture.checkpointer import Checkpointer
 from agentstated.capture.context import run_name
-from agentstated.capture.destination import Destination
 from agentstated.capture.parent import left_open
+from agentstated.spool.destination import Destination
 from agentstated.state.ledger import Ledgers
 
 

@@ -23,13 +23,13 @@ from agentstated.archive.records import (
 )
 from agentstated.archive.session import transcript_path
 from agentstated.archive.writer import Writer
-from agentstated.capture.destination import Destination
 from agentstated.capture.scanner import Found, unreadable
 from agentstated.errors import Error
 from agentstated.fs.base import Filesystem, Stat
 from agentstated.redact.known_secrets import KnownSecrets
 from agentstated.saver.file_saver import FileSaver, Source, same_version
 from agentstated.saver.samples import Samples
+from agentstated.spool.destination import Destination
 from agentstated.spool.spool import SpoolSink
 from agentstated.state.ledger import UNKNOWN, Entries, Ledgers, Update
 from agentstated.units import format_size

@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from agentstated.archive.records import digest
 from agentstated.capture import abandoned
 from agentstated.capture.context import ContainerContext
-from agentstated.capture.destination import Destination
 from agentstated.capture.options import CaptureOptions
 from agentstated.capture.result import CaptureResult, SessionResult
 from agentstated.capture.scheduler import GATHER
@@ -22,6 +21,7 @@ from agentstated.errors import EngineError, Error, SpoolError, StoreUnavailableE
 from agentstated.logs import log
 from agentstated.runtimes.access import Access, Activity
 from agentstated.settings import MINUTE
+from agentstated.spool.destination import Destination
 
 # Bulk reading stops this often, to see whether a transcript has grown.
 _SLICE = 0.2

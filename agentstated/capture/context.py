@@ -1,7 +1,6 @@
 """What all the sessions of one container share."""
 
 from agentstated.agents.claude.discovery import Discovery
-from agentstated.capture.destination import Destination
 from agentstated.capture.options import CaptureOptions
 from agentstated.capture.scope import Scope
 from agentstated.logs import log
@@ -9,6 +8,7 @@ from agentstated.paths import within
 from agentstated.redact.credential_files import credential
 from agentstated.redact.known_secrets import KnownSecrets
 from agentstated.runtimes.access import Access
+from agentstated.spool.destination import Destination
 from agentstated.state.ledger import Ledgers
 from agentstated.units import UnitError, parse_duration
 

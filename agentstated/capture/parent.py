@@ -11,12 +11,12 @@ from agentstated.archive.session import Session
 from agentstated.archive.state import State
 from agentstated.capture import parent_search
 from agentstated.capture.checkpointer import ORIGIN, Checkpointer
-from agentstated.capture.destination import Destination
 from agentstated.errors import DamagedError, DecryptionError, Error
 from agentstated.fs.base import Filesystem
 from agentstated.redact import known_secrets
 from agentstated.runtimes.container import Container
 from agentstated.saver.pieces import MaskedFile
+from agentstated.spool.destination import Destination
 from agentstated.state.ledger import UNKNOWN, Entries, Ledgers
 
 # Capture goes ahead without the store after this long. A reader then works out how the two writers relate.

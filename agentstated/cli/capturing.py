@@ -9,8 +9,6 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from agentstated.capture.container import ContainerCapture
-from agentstated.capture.destination import Destination
-from agentstated.capture.interactive import InteractiveDestination
 from agentstated.capture.options import CaptureOptions
 from agentstated.capture.result import CaptureResult
 from agentstated.capture.scope import Globs
@@ -24,7 +22,9 @@ from agentstated.runtimes import runner_label
 from agentstated.runtimes.access import Access
 from agentstated.runtimes.container import Container
 from agentstated.settings import DAY, Settings
-from agentstated.spool.files import SpooledStore
+from agentstated.spool.destination import Destination
+from agentstated.spool.interactive import InteractiveDestination
+from agentstated.spool.overlay import SpooledStore
 from agentstated.units import format_size, parse_duration
 
 if TYPE_CHECKING:
@@ -156,7 +156,7 @@ def flush(pipeline: InteractiveDestination, budget: Deadline, progress: terminal
     try:
         uploader.flush(progress=waiting)
     except StoreError as error:
-        where = f"{format_size(pipeline.spool.backlog.size)} wait in {pipeline.settings.state_dir}"
+        where = f"{format_size(pipeline.spool.size)} wait in {pipeline.settings.state_dir}"
         raise type(error)(f"{error} ({where} for the next sync or daemon)") from None
 
 

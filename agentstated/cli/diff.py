@@ -18,7 +18,7 @@ from agentstated.errors import Exit, UsageError
 from agentstated.review import diffs
 from agentstated.review.diffs import Change, Patch
 from agentstated.settings import Settings
-from agentstated.spool.files import open_archive
+from agentstated.spool.overlay import open_archive
 
 _COLOURS: dict[str, terminal.Style] = {"+": "green", "-": "red", "@": "cyan"}
 _MARKED = re.compile(r"^[-+@].*", re.MULTILINE)

@@ -13,7 +13,7 @@ from agentstated.cli import filters, terminal
 from agentstated.errors import Exit
 from agentstated.review.search import Match, Results, search
 from agentstated.settings import Settings
-from agentstated.spool.files import open_archive
+from agentstated.spool.overlay import open_archive
 
 _PROBLEMS_SHOWN = 10
 

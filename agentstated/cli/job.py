@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from agentstated.capture.container import ContainerCapture
 from agentstated.capture.context import RETAIN_LABEL
-from agentstated.capture.interactive import InteractiveDestination
 from agentstated.capture.options import CaptureOptions
 from agentstated.capture.result import CaptureResult, losses
 from agentstated.cli import capturing, terminal
@@ -27,6 +26,7 @@ from agentstated.runtimes.container import Container
 from agentstated.runtimes.docker import run_cli
 from agentstated.runtimes.docker.run_args import Arguments
 from agentstated.runtimes.docker.runtime import DockerRuntime
+from agentstated.spool.interactive import InteractiveDestination
 from agentstated.state.ledger import Ledgers
 from agentstated.units import format_size, parse_duration
 

@@ -14,7 +14,7 @@ import pyrage
 from agentstated.cli import terminal
 from agentstated.errors import Exit, RefusedError
 from agentstated.settings import Settings
-from agentstated.spool.files import make_private
+from agentstated.state.directory import make_private
 
 
 def configure(parser: ArgumentParser) -> None:

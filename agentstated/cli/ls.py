@@ -15,7 +15,7 @@ from agentstated.daemon.systemd import SERVICE_DIR
 from agentstated.errors import Error, Exit, StoreError
 from agentstated.review.catalog import Catalog, Row
 from agentstated.settings import Settings
-from agentstated.spool.files import open_archive
+from agentstated.spool.overlay import open_archive
 from agentstated.units import format_size
 
 SHOWN = 50

@@ -12,7 +12,7 @@ from agentstated.archive.maintenance import inventory, pins
 from agentstated.cli import selection, terminal
 from agentstated.errors import Exit
 from agentstated.settings import Settings
-from agentstated.spool import files as spool_files
+from agentstated.spool import overlay
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace, settings: Settings) -> int:
     archive = Archive.from_settings(settings)
-    seen = spool_files.with_spool(archive, settings)
+    seen = overlay.with_spool(archive, settings)
     holding = inventory.holding(archive, inventory.find(seen, args.session, args.workspace).id)
     if args.remove:
         pins.unpin(holding)

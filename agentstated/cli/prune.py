@@ -17,7 +17,7 @@ from agentstated.archive.maintenance import pruning
 from agentstated.cli import terminal
 from agentstated.errors import Exit
 from agentstated.settings import Settings
-from agentstated.spool.files import SpooledStore
+from agentstated.spool.overlay import SpooledStore
 from agentstated.units import format_size
 
 _LIMITS = (

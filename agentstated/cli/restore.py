@@ -28,7 +28,7 @@ from agentstated.restore.report import LISTED, partial_line, report_lines
 from agentstated.restore.restorer import RestoreOptions, RestoreReport, restore
 from agentstated.runtimes.container import Container
 from agentstated.settings import Settings
-from agentstated.spool.files import open_archive
+from agentstated.spool.overlay import open_archive
 from agentstated.units import format_size
 
 

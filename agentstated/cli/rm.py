@@ -22,6 +22,7 @@ from agentstated.errors import DamagedError, Exit, NewerFormatError, NotFoundErr
 from agentstated.review import catalog
 from agentstated.settings import Settings
 from agentstated.spool import files as spool_files
+from agentstated.spool import overlay
 from agentstated.state import ledger
 from agentstated.units import format_size
 
@@ -49,7 +50,7 @@ def run(args: Namespace, settings: Settings) -> int:
         raise UsageError("name a SESSION, or a workspace with --workspace; see `agentstated rm --help`")
     archive = Archive.from_settings(settings)
     # What is still in the spool gets its tombstone too, since it may be on its way.
-    seen = spool_files.with_spool(archive, settings)
+    seen = overlay.with_spool(archive, settings)
     if args.sessions:
         found = {h.id: h for h in (inventory.find(seen, name, args.workspace) for name in args.sessions)}
     else:
@@ -120,7 +121,9 @@ def _delete(archive: Archive, settings: Settings, targets: list[_Target], now: f
     remover, deletions = Remover(archive.store, now), [target.deletion for target in targets]
     remover.check(deletions[0].session)
     # Local copies go first: once the store has none, running this again would not find the session.
-    ledger.forget(settings, [target.deletion.session for target in targets if target.whole])
+    whole = [target.deletion.session for target in targets if target.whole]
+    ledger.forget(settings, whole)
+    spool_files.forget(spool_files.root(settings.state_dir, settings.store), whole)
     ids = [deletion.session for deletion in deletions]
     try:
         list(ahead(remover.delete, deletions, 8))

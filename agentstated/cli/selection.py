@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from agentstated.archive.names import Point
 from agentstated.archive.session import Session
 from agentstated.settings import Settings
-from agentstated.spool.files import open_archive
+from agentstated.spool.overlay import open_archive
 
 
 def add_session(parser: ArgumentParser, *, moment: bool = True) -> None:

@@ -17,7 +17,6 @@ import msgspec
 from msgspec.structs import replace
 
 from agentstated import logs
-from agentstated.capture.destination import Destination
 from agentstated.capture.options import CaptureOptions
 from agentstated.capture.result import CaptureResult
 from agentstated.capture.scope import Globs
@@ -28,6 +27,7 @@ from agentstated.paths import within
 from agentstated.runtimes.access import Access
 from agentstated.runtimes.folder import FolderAccess, folder_container
 from agentstated.settings import Settings
+from agentstated.spool.destination import Destination
 from agentstated.state.ledger import Ledgers
 from agentstated.units import format_size
 

@@ -20,7 +20,7 @@ from agentstated.archive.parallel import ahead
 from agentstated.cli import terminal
 from agentstated.errors import Exit, NotFoundError, UsageError
 from agentstated.settings import Settings
-from agentstated.spool.files import SpooledStore
+from agentstated.spool.overlay import SpooledStore
 from agentstated.units import format_size
 
 _SESSIONS_AT_ONCE = 3

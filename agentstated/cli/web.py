@@ -12,7 +12,7 @@ from argparse import ArgumentParser, Namespace
 from agentstated.cli import terminal
 from agentstated.errors import Exit, UsageError
 from agentstated.settings import Settings
-from agentstated.spool.files import open_archive
+from agentstated.spool.overlay import open_archive
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -7,10 +7,11 @@ from concurrent.futures import Future, wait
 
 from agentstated.archive import hints
 from agentstated.archive.archive import Archive
-from agentstated.capture.destination import Destination
 from agentstated.errors import StoreUnavailableError
 from agentstated.logs import log
-from agentstated.spool import files as spool_files
+from agentstated.spool import overlay
+from agentstated.spool.destination import Destination
+from agentstated.state import directory
 from agentstated.stores.store import Store
 
 _FIRST_ANSWER = 5.0
@@ -33,7 +34,7 @@ class Maintenance:
     def __init__(self, pipeline: Destination) -> None:
         self._pipeline = pipeline
         # It exists once the store has answered, and is touched at each prune.
-        self._stamp = spool_files.for_store(pipeline.settings.state_dir, "stores", pipeline.store.url)
+        self._stamp = directory.for_store(pipeline.settings.state_dir, "stores", pipeline.store.url)
         self._probe: Future[object] | None = probe(pipeline, pipeline.store)
         self._probed = time.monotonic()
         self._pruning: Future[None] | None = None
@@ -62,7 +63,7 @@ class Maintenance:
         every = self._pipeline.settings.retention.prune_every
         with contextlib.suppress(OSError):
             if not self._stamp.exists():
-                spool_files.make_private(self._stamp.parent)
+                directory.make_private(self._stamp.parent)
                 self._stamp.touch(0o600)
             elif every and abs(time.time() - self._stamp.stat().st_mtime) >= every:
                 self._stamp.touch()
@@ -73,7 +74,7 @@ class Maintenance:
 
         pipeline = self._pipeline
         archive, settings = Archive(pipeline.store, pipeline.codec), pipeline.settings
-        spooled = spool_files.SpooledStore(pipeline.store, settings.state_dir).holds
+        spooled = overlay.SpooledStore(pipeline.store, settings.state_dir).holds
         try:
             done = prune(archive, settings.retention, pipeline.host, spooled=spooled)
         except Exception as error:

@@ -16,7 +16,6 @@ from msgspec.structs import replace
 
 from agentstated import logs
 from agentstated.archive.codec import Codec
-from agentstated.capture.destination import Destination
 from agentstated.capture.options import CaptureOptions
 from agentstated.daemon import control, status, systemd
 from agentstated.daemon.control import Message
@@ -26,7 +25,8 @@ from agentstated.errors import Error, Exit, RefusedError, StoreError, UsageError
 from agentstated.logs import log
 from agentstated.runtimes.docker.runtime import DockerRuntime
 from agentstated.settings import MINUTE, Settings
-from agentstated.spool import files as spool_files
+from agentstated.spool.destination import Destination
+from agentstated.state import directory
 from agentstated.stores.factory import open_store
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -90,8 +90,8 @@ class Service:
     def _take_state_dir(self) -> None:
         folder = Path(self._settings.state_dir)
         try:
-            spool_files.make_private(folder)
-            lock = spool_files.lock(folder, os.O_RDONLY)
+            directory.make_private(folder)
+            lock = directory.lock(folder, os.O_RDONLY)
         except OSError as error:
             raise UsageError(f"cannot use the state directory {folder}: {error.strerror}") from None
         if lock is not None:

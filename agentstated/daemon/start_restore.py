@@ -8,7 +8,6 @@ from concurrent.futures import Future
 from contextlib import suppress
 
 from agentstated.archive.archive import Archive
-from agentstated.capture.destination import Destination
 from agentstated.daemon.frozen_start import AbandonedError, FrozenStart
 from agentstated.daemon.worker import is_wanted
 from agentstated.errors import Error, NotFoundError, StoreUnavailableError
@@ -24,7 +23,8 @@ from agentstated.runtimes.docker.runtime import DockerRuntime, Event
 from agentstated.runtimes.procfs import early_attach
 from agentstated.runtimes.procfs.freezer import thaw_all
 from agentstated.runtimes.procfs.freezer_supervisor import FreezerSupervisor
-from agentstated.spool.files import SpooledStore
+from agentstated.spool.destination import Destination
+from agentstated.spool.overlay import SpooledStore
 from agentstated.state.ledger import Ledgers
 
 # How long after `create` a start is looked out for, and what was fetched for it is kept.

@@ -4,9 +4,9 @@ import time
 
 from msgspec import Struct
 
-from agentstated.capture.destination import Destination
 from agentstated.capture.session import SessionCapture
 from agentstated.daemon.worker import Worker
+from agentstated.spool.destination import Destination
 from agentstated.spool.queue import QueuedObject
 
 

@@ -8,13 +8,13 @@ import time
 from contextlib import suppress
 
 from agentstated import heap
-from agentstated.capture.destination import Destination
 from agentstated.capture.options import CaptureOptions
 from agentstated.daemon.start_restore import StartRestorer
 from agentstated.daemon.worker import Worker
 from agentstated.errors import Error
 from agentstated.logs import log
 from agentstated.runtimes.docker.runtime import DockerRuntime, Event, Events
+from agentstated.spool.destination import Destination
 from agentstated.state import ledger
 
 _RECONNECT = 0.25

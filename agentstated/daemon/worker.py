@@ -9,7 +9,6 @@ from contextlib import nullcontext, suppress
 
 from agentstated.capture import abandoned
 from agentstated.capture.container import ContainerCapture
-from agentstated.capture.destination import Destination
 from agentstated.capture.options import CaptureOptions
 from agentstated.capture.result import CaptureResult
 from agentstated.errors import EngineError, Error, NotFoundError
@@ -19,6 +18,7 @@ from agentstated.runtimes.access import Access
 from agentstated.runtimes.container import Container
 from agentstated.runtimes.docker.runtime import DockerRuntime, RemovedError
 from agentstated.settings import Settings
+from agentstated.spool.destination import Destination
 from agentstated.state.ledger import Ledgers
 
 ENABLE_LABEL = "agentstated.enable"

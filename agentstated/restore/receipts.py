@@ -7,7 +7,7 @@ from agentstated.archive.layout import unescape
 from agentstated.fs.base import Filesystem
 from agentstated.restore import on_start
 from agentstated.runtimes.container import Container
-from agentstated.spool.files import make_private
+from agentstated.state.directory import make_private
 from agentstated.state.ledger import Ledgers
 
 

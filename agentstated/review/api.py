@@ -14,7 +14,7 @@ from agentstated.review import files
 from agentstated.review.catalog import Catalog, Row
 from agentstated.review.conversation import Conversation, ModelUse
 from agentstated.review.files import File
-from agentstated.spool.files import open_archive
+from agentstated.spool.overlay import open_archive
 
 __all__ = ["Event", "File", "ModelUse", "Reader", "Row", "SessionView"]
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import msgspec
 
-from agentstated.spool.files import for_store, make_private
+from agentstated.state.directory import for_store, make_private
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from agentstated.archive.codec import Codec, is_encrypted
 from agentstated.archive.records import digest
 from agentstated.archive.session import Session
 from agentstated.errors import DamagedError, DecryptionError, NewerFormatError
-from agentstated.spool.files import SpooledStore
+from agentstated.spool.overlay import SpooledStore
 from agentstated.stores.store import Store
 
 Condition = Literal["live", "closed", "incomplete", "damaged", "newer-format", "no-key"]

@@ -16,7 +16,7 @@ from agentstated.archive.records import Kind, Piece
 from agentstated.review import caches
 from agentstated.review.search_files import Omission, Source
 from agentstated.review.search_text import Part, Pattern
-from agentstated.spool.files import make_private
+from agentstated.state.directory import make_private
 
 T = TypeVar("T")
 

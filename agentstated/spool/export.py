@@ -14,8 +14,8 @@ from agentstated.archive import hints, names
 from agentstated.archive.records import digest
 from agentstated.errors import DamagedError
 from agentstated.settings import GIB
-from agentstated.spool.files import CHECKSUM, SpooledStore
-from agentstated.spool.queue import session_of
+from agentstated.spool.files import CHECKSUM, session_of
+from agentstated.spool.overlay import SpooledStore
 from agentstated.stores.store import Store
 
 # A pax field that tar programs pass over in silence.

@@ -8,18 +8,11 @@ from itertools import chain
 
 from agentstated.archive import names
 from agentstated.errors import StoreError
-from agentstated.spool.files import Spooled
+from agentstated.spool.files import Spooled, session_of
 
 # Packs are large: this many in flight fill a link and bound memory.
 _PACKS_AT_ONCE = 4
 _LONGEST_PAUSE = 5.0
-
-
-def session_of(key: str) -> str:
-    """The session that a checkpoint, pack or hint belongs to."""
-    folder, _, rest = key.partition("/")
-    escaped = rest.partition("/")[0] if f"{folder}/" == names.SESSIONS else rest.partition(".")[2]
-    return names.unescape_id(escaped.partition(".")[0])
 
 
 @dataclass(eq=False)
@@ -137,9 +130,10 @@ class Backlog:
         if next(iter(queue), None) is None:
             del self.queues[item.session]
 
-    @property
-    def error(self) -> StoreError | None:
-        return next((queue.error for queue in self.queues.values() if queue.error), None)
+    def error(self, sessions: Collection[str] | None = None) -> StoreError | None:
+        """Why the last upload of one of these sessions failed, or of any."""
+        queues = self.queues.values() if sessions is None else filter(None, map(self.queues.get, sessions))
+        return next((queue.error for queue in queues if queue.error), None)
 
     def _sent(self, item: QueuedObject) -> None:
         self._packs_sending -= item.is_pack and item.sending

@@ -8,19 +8,22 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from blake3 import blake3
 
+from agentstated.archive.names import Point
 from agentstated.archive.sink import Draft, Sink
-from agentstated.errors import SpoolError
+from agentstated.errors import SpoolError, StoreError
 from agentstated.logs import log
 from agentstated.settings import SpoolSettings
 from agentstated.spool import files as spool_files
-from agentstated.spool.files import Spooled
-from agentstated.spool.queue import Backlog, QueuedObject, session_of
-from agentstated.state.recovery import LedgerRecovery
+from agentstated.spool.files import Spooled, session_of
+from agentstated.spool.queue import Backlog, QueuedObject
+from agentstated.state import directory
 
 # Bulk files stop at this part of the spool, which leaves the rest to transcripts and memory.
 _BULK_SHARE = 0.75
@@ -30,13 +33,34 @@ _HOG_SHARE = 0.7
 _PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
-class Spool:
-    """`changed` guards the backlog, and is notified when an object leaves it."""
+class Recovery(Protocol):
+    """Told of what happens to spooled objects behind their writer's back."""
 
-    def __init__(self, root: Path, settings: SpoolSettings, mender: LedgerRecovery) -> None:
-        self.root, self.settings, self._mender = root, settings, mender
+    def lost(self, session: str, keys: Collection[str]) -> None:
+        """These objects will never reach the store."""
+
+    def found(self, session: str, spooled: Mapping[Point, Path]) -> None:
+        """A process that has ended left these checkpoints, in this order."""
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """What the store has yet to acknowledge of one session."""
+
+    objects: int
+    size: int
+    # When the oldest was spooled, on the wall clock.
+    since: float
+
+
+class Spool:
+    """Safe to use from any thread."""
+
+    def __init__(self, root: Path, settings: SpoolSettings, recovery: Recovery) -> None:
+        self.root, self.settings, self._recovery = root, settings, recovery
         self.backlog = Backlog()
         guard = threading.RLock()
+        # Both guard the backlog. One is notified when an upload ends, and the other when one can begin.
         self.changed, self.arrived = threading.Condition(guard), threading.Condition(guard)
         # By session, how often spooled objects turned out damaged. Its writer must then start afresh.
         self.losses: Counter[str] = Counter()
@@ -47,12 +71,12 @@ class Spool:
         self._claim_folder()
 
     def _claim_folder(self) -> None:
-        spool_files.make_private(self.root)
+        directory.make_private(self.root)
         # Hidden until locked, or another process would take it for abandoned.
         hidden = Path(tempfile.mkdtemp(prefix=".", dir=self.root))
         if self._lock is not None:
             os.close(self._lock)
-        self._lock = spool_files.lock(hidden, os.O_RDONLY)
+        self._lock = directory.lock(hidden, os.O_RDONLY)
         self.folder = hidden.rename(self.root / hidden.name[1:])
 
     def close(self) -> None:
@@ -68,7 +92,7 @@ class Spool:
             left: dict[str, list[tuple[Spooled, Path]]] = {}
             for folder in spool_files.folders(self.root):
                 with contextlib.suppress(OSError):
-                    if folder != self.folder and (lock := spool_files.lock(folder, os.O_RDONLY)) is not None:
+                    if folder != self.folder and (lock := directory.lock(folder, os.O_RDONLY)) is not None:
                         held.callback(os.close, lock)
                         held.callback(_remove_if_emptied, folder)
                         for file in spool_files.contents(folder):
@@ -98,11 +122,36 @@ class Spool:
                     sequences[point.writer] = point.sequence
             sound[path] = item
         points = {item.point: path for path, item in sound.items() if item.point and not item.point.snapshot}
-        self._mender.found(session, points)
+        self._recovery.found(session, points)
         with self.changed:
             for path, item in sound.items():
                 self._ticket = max(self._ticket, item.file.ticket)
                 self._enqueue(path, item)
+
+    @property
+    def size(self) -> int:
+        return self.backlog.size
+
+    def holds(self, session: str) -> bool:
+        """Whether the store has yet to acknowledge something that this process spooled of a session."""
+        return session in self.backlog.queues
+
+    def waiting(self) -> dict[str, Waiting]:
+        with self.changed:
+            queues = {session: list(queue) for session, queue in self.backlog.queues.items()}
+        return {
+            session: Waiting(len(items), sum(item.size for item in items), min(item.since for item in items))
+            for session, items in queues.items()
+        }
+
+    def error(self, sessions: Collection[str] | None = None) -> StoreError | None:
+        """Why the last upload of one of these sessions failed, or of any."""
+        with self.changed:
+            return self.backlog.error(sessions)
+
+    def damaged(self) -> int:
+        """How many objects lie set aside in `damaged/`, where they stay until someone deletes them."""
+        return len(spool_files.contents(self.root / spool_files.DAMAGED))
 
     def has_room(self, container: str, *, urgent: bool) -> bool:
         limit = self.settings.max_size * (1 if urgent else _BULK_SHARE)
@@ -170,10 +219,10 @@ class Spool:
             moved_to=str(aside),
         )
         self.losses[session] += 1
-        self._mender.lost(session, {file.key for file, _ in files})
+        self._recovery.lost(session, {file.key for file, _ in files})
         for _, path in reversed(files):
             with contextlib.suppress(OSError):
-                spool_files.make_private(aside)
+                directory.make_private(aside)
                 path.rename(aside / path.name)
 
     def acknowledge(self, item: QueuedObject) -> None:

@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection
 from agentstated.archive import hints
 from agentstated.errors import SpoolError, StoreError, StoreUnavailableError
 from agentstated.logs import log
-from agentstated.spool.queue import QueuedObject, session_of
+from agentstated.spool.files import session_of
+from agentstated.spool.queue import QueuedObject
 from agentstated.spool.spool import Spool
 from agentstated.stores.store import Store
 
@@ -35,8 +36,11 @@ class Uploader:
 
     @property
     def error(self) -> StoreError | None:
-        with self._spool.changed:
-            return self._spool.backlog.error
+        """Why the last upload of some session failed. `error_of` is about one."""
+        return self._spool.error()
+
+    def error_of(self, session: str) -> StoreError | None:
+        return self._spool.error([session])
 
     def recall(self, key: str) -> bytes | None:
         return self._recent.get(key)
@@ -63,7 +67,7 @@ class Uploader:
             waiting = [item for item in spool.backlog if sessions is None or item.session in sessions]
             losses = spool.losses.total()
             while waiting := [item for item in waiting if not item.gone]:
-                error, now = spool.backlog.error, time.monotonic()
+                error, now = spool.error({item.session for item in waiting}), time.monotonic()
                 if progress:
                     progress(self.bytes_sent, spool.backlog.size)
                 tired = patience is not None and now - max(began, self.progressed) >= patience
@@ -102,7 +106,7 @@ class Uploader:
                     self._hire()
                     spool.arrived.notify()
                     return item
-                spool.arrived.wait(0.1 if spool.backlog.error else None)
+                spool.arrived.wait(0.1 if spool.error() else None)
         return None
 
     def _send(self, item: QueuedObject) -> None:
@@ -113,7 +117,7 @@ class Uploader:
         except Exception as cause:
             error = cause if isinstance(cause, StoreError) else StoreError(f"upload failed: {cause!r}")
             with self._spool.changed:
-                news = str(error) != str(self._spool.backlog.error)
+                news = str(error) != str(self.error)
                 self.attempted = time.monotonic()
                 self.failures += 1
                 self._spool.backlog.failed(item, error, self.attempted)

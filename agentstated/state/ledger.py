@@ -23,8 +23,7 @@ from agentstated.archive.state import State
 from agentstated.errors import DamagedError
 from agentstated.fs.base import Stat
 from agentstated.settings import DAY, Settings
-from agentstated.spool import files as spool_files
-from agentstated.spool.queue import session_of
+from agentstated.state import directory
 
 # A record's length and CRC.
 _FRAME = struct.Struct("<II")
@@ -74,15 +73,15 @@ class Ledgers:
     def claim(self) -> int | None:
         """A descriptor that keeps other processes from capturing the container, or None if one already is."""
         while True:
-            spool_files.make_private(self._folder)
+            directory.make_private(self._folder)
             with contextlib.suppress(FileNotFoundError):
-                lock = spool_files.lock(self._folder, os.O_RDONLY)
+                lock = directory.lock(self._folder, os.O_RDONLY)
                 if lock is None or os.fstat(lock).st_nlink:
                     return lock
                 os.close(lock)
 
     def sessions(self) -> set[str]:
-        files = (os.path.splitext(name) for name in spool_files.entries(self._folder))
+        files = (os.path.splitext(name) for name in directory.entries(self._folder))
         return {names.unescape_id(stem) for stem, suffix in files if suffix in (_OWN, _RESTORED, _DISOWNED)}
 
     def load(self, session: str) -> Entries | None:
@@ -108,7 +107,7 @@ class Ledgers:
         return entries
 
     def save(self, session: str, entries: Entries) -> None:
-        spool_files.make_private(self._folder)
+        directory.make_private(self._folder)
         path = self._path(session, _RESTORED if entries.restored else _OWN)
         draft = path.with_name(f".{os.urandom(4).hex()}")
         try:
@@ -141,7 +140,7 @@ class Ledgers:
     def disowned(self, session: str | None = None) -> bool:
         """Whether this session's ledger is, or else any."""
         if session is None:
-            return any(name.endswith(_DISOWNED) for name in spool_files.entries(self._folder))
+            return any(name.endswith(_DISOWNED) for name in directory.entries(self._folder))
         return self._path(session, _DISOWNED).exists()
 
     @property
@@ -156,7 +155,7 @@ class Ledgers:
 
     def mark(self, started_ns: int, *, finished: bool) -> None:
         with contextlib.suppress(OSError):
-            spool_files.make_private(self._folder)
+            directory.make_private(self._folder)
             (self._folder / (_FINISHED if finished else _FOLLOWING)).write_text(str(started_ns))
             (self._folder / (_FOLLOWING if finished else _FINISHED)).unlink(missing_ok=True)
 
@@ -188,11 +187,12 @@ class Ledgers:
 
 
 def root(settings: Settings) -> Path:
-    return spool_files.for_store(settings.state_dir, "ledgers", settings.store)
+    return directory.for_store(settings.state_dir, "ledgers", settings.store)
 
 
 def every(settings: Settings) -> list[Ledgers]:
-    return [Ledgers(folder.parent, folder.name) for folder in spool_files.folders(root(settings))]
+    folder = root(settings)
+    return [Ledgers(folder, name) for name in directory.entries(folder) if not name.startswith(".")]
 
 
 def note_restore(
@@ -210,15 +210,10 @@ def note_restore(
 
 
 def forget(settings: Settings, sessions: Collection[str]) -> None:
-    """Delete this host's copies of sessions, from the ledgers and from the spool."""
+    """Delete this host's ledgers of these sessions."""
     for ledgers in every(settings):
         for session in ledgers.sessions() & set(sessions):
             ledgers.drop(session)
-    spool = spool_files.for_store(settings.state_dir, "spool", settings.store)
-    for folder in (*spool_files.folders(spool), spool / spool_files.DAMAGED):
-        for file in spool_files.contents(folder):
-            if session_of(file.key) in sessions:
-                (folder / file.name).unlink(missing_ok=True)
 
 
 def _write(path: Path, flags: int, record: Entries | Update) -> None:

@@ -10,7 +10,6 @@ from agentstated.archive.codec import Codec
 from agentstated.archive.names import Point
 from agentstated.archive.records import Checkpoint
 from agentstated.archive.state import State
-from agentstated.capture import parent_search
 from agentstated.errors import Error
 from agentstated.settings import Settings
 from agentstated.state import ledger
@@ -27,7 +26,7 @@ class LedgerRecovery:
         for ledgers in ledger.every(self._settings):
             if session in ledgers.sessions():
                 state = entries.state if (entries := ledgers.load(session)) else State()
-                if not state.point or lost & {state.point.name, *parent_search.holders(state)}:
+                if not state.point or lost & {state.point.name, *state.holders()}:
                     ledgers.disown(session)
 
     def found(self, session: str, spooled: Mapping[Point, Path]) -> None:

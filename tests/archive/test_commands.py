@@ -11,6 +11,7 @@ from agentstated.cli.main import main
 from agentstated.errors import Exit
 from agentstated.settings import EncryptionSettings
 from agentstated.spool import files as spool_files
+from agentstated.state import directory
 from agentstated.stores.folder import FolderStore
 from tests.archive.scenes import KEY, Scribe, ids, public, read, worked
 
@@ -87,7 +88,7 @@ def test_rm_refuses_live_and_pinned_sessions_and_then_removes_none(archive, run)
 def test_rm_takes_local_copies(archive, run, tmp_path):
     worked(archive)
     assert len(run("ls", "--json")) == 1
-    folder = spool_files.for_store(config.load().state_dir, "spool", archive.store.url) / "process"
+    folder = directory.for_store(config.load().state_dir, "spool", archive.store.url) / "process"
     folder.mkdir(parents=True)
     (folder / spool_files.Spooled(1, "0" * 12, f"sessions/s/packs/{'0' * 16}.{'0' * 16}").name).touch()
     run("rm", "s")
@@ -100,7 +101,7 @@ def spool(archive, tmp_path, write):
     """Move what `write` stores into the spool, as if the store had not taken it yet."""
     before = {item.key for item in archive.store.objects("")}
     write()
-    folder = spool_files.for_store(str(tmp_path / "state"), "spool", archive.store.url) / "process"
+    folder = directory.for_store(str(tmp_path / "state"), "spool", archive.store.url) / "process"
     folder.mkdir(parents=True, exist_ok=True)
     keys = [item.key for item in archive.store.objects("") if item.key not in before]
     for key in keys:

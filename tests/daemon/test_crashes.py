@@ -15,10 +15,10 @@ import pytest
 
 from agentstated import config
 from agentstated.capture.container import ContainerCapture
-from agentstated.capture.destination import Destination
 from agentstated.capture.options import CaptureOptions
 from agentstated.runtimes.docker.runtime import DockerRuntime
 from agentstated.settings import MIB
+from agentstated.spool.destination import Destination
 from tests.rig.scene import Boxed, Scene, soak_size, watches
 from tests.rig.waiting import until
 

@@ -8,7 +8,7 @@ import pytest
 from agentstated.errors import Exit
 from agentstated.restore.restorer import RestoreOptions, restore
 from agentstated.runtimes.docker.runtime import DockerRuntime
-from agentstated.spool.files import open_archive
+from agentstated.spool.overlay import open_archive
 from tests.rig.engine import docker
 from tests.rig.model import TOOLS, tool
 from tests.rig.tools import require_root

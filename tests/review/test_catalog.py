@@ -12,7 +12,9 @@ from agentstated.archive.branches import LIVE_FOR
 from agentstated.archive.records import Skip
 from agentstated.cli import ls
 from agentstated.review import catalog
-from agentstated.spool.files import Spooled, for_store, open_archive
+from agentstated.spool.files import Spooled
+from agentstated.spool.overlay import open_archive
+from agentstated.state.directory import for_store
 from agentstated.stores.folder import FolderStore
 from tests.review.shelf import Author, Shelf, said
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from agentstated import config
 from agentstated.agents.claude.slug import slug
-from agentstated.spool.files import open_archive
+from agentstated.spool.overlay import open_archive
 
 WORK = "/workspaces/demo"
 

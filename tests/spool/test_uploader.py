@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from agentstated import config
-from agentstated.capture.destination import Destination
 from agentstated.errors import StoreError
+from agentstated.spool.destination import Destination
 from agentstated.spool.spool import SpoolSink
 
 CHECKPOINT, PACK = "sessions/s/log/0123456789abcdef.9999999997", "sessions/s/packs/0123456789abcdef.0"

@@ -7,9 +7,9 @@ from concurrent.futures import Future, wait
 from typing import TypeVar
 
 from agentstated.archive import hints
-from agentstated.capture.destination import Destination
 from agentstated.errors import StoreUnavailableError
 from agentstated.settings import Settings
+from agentstated.spool.destination import Destination
 
 T = TypeVar("T")
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Self, TypeVar
 
 from agentstated import config
@@ -12,7 +11,7 @@ from agentstated.background import aside
 from agentstated.errors import UsageError
 from agentstated.settings import Settings
 from agentstated.spool import files as spool_files
-from agentstated.spool.files import SpooledStore
+from agentstated.spool.overlay import SpooledStore
 from agentstated.spool.spool import Spool
 from agentstated.spool.uploader import Uploader
 from agentstated.state import ledger
@@ -30,9 +29,8 @@ class Destination:
         self.store = open_store(settings)
         self.ledgers = ledger.root(settings)
         try:
-            root = spool_files.for_store(settings.state_dir, "spool", self.store.url)
+            root = spool_files.root(settings.state_dir, self.store.url)
             self.spool = Spool(root, settings.spool, LedgerRecovery(settings, self.codec))
-            Path(settings.state_dir).chmod(0o700)
             self.spool.adopt()
         except OSError as error:
             raise UsageError(
