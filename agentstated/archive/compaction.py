@@ -1,7 +1,7 @@
 """Snapshots: a session's whole state in one record, with its scattered small pieces packed together."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -11,7 +11,7 @@ from agentstated.archive.names import Point
 from agentstated.archive.objects import Objects
 from agentstated.archive.packer import BLOCK, Members, Packer
 from agentstated.archive.parallel import ahead
-from agentstated.archive.records import Piece, Place
+from agentstated.archive.records import Entry, Piece, Place
 from agentstated.archive.sink import Sink
 from agentstated.archive.state import State
 
@@ -51,7 +51,7 @@ def scattered(places: Mapping[str, Place]) -> set[str]:
 def compact(objects: Objects, sink: Sink, state: State) -> Compacted:
     """Write a snapshot of `state`, which nothing else may be using."""
     assert state.point and state.header
-    live = state.places_of(state.files.values())
+    live = state.live_places()
     emptied = scattered(live)
     moving = {key: place for key, place in live.items() if place[0] in emptied}
     staying = {key: place for key, place in live.items() if key not in moving}
@@ -60,6 +60,7 @@ def compact(objects: Objects, sink: Sink, state: State) -> Compacted:
     try:
         if objects.codec.reads_own_blocks:
             merged = _merge(objects, packer, state, moving)
+            _move(objects, packer, state.originals.values(), moving)
         else:
             copy_blocks(objects, packer, moving)
         changes.files = changes.files | {
@@ -97,6 +98,14 @@ def _merge(
         if pieces != entry.pieces:
             merged[path] = (entry.pieces, pieces)
     return merged
+
+
+def _move(objects: Objects, packer: Packer, entries: Iterable[Entry], moving: Mapping[str, Place]) -> None:
+    """Repack the entries' moving pieces under their own digests."""
+    wanted = {piece for entry in entries for piece in entry.pieces if piece[0] in moving}
+    pieces = sorted((piece for piece in wanted if not packer.holds(piece[0])), key=lambda p: moving[p[0]])
+    for (key, _), data in zip(pieces, read_pieces(objects, pieces, moving), strict=True):
+        packer.add(data, key)
 
 
 def _groups(pieces: tuple[Piece, ...], moving: Mapping[str, Place]) -> Iterator[list[Piece]]:

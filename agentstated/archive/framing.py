@@ -110,12 +110,12 @@ def checked(sections: Sections, session: str, point: Point) -> Checkpoint:
         raise DamagedError("its changes do not match their digest")
     changes = parse(sections.changes, Changes)
     # A restore's tar announces each size in advance, so a false one would spill into the next file.
-    if any(entry.size != sum(size for _, size in entry.pieces) for entry in changes.files.values()):
+    whole = (*changes.files.values(), *changes.originals.values())
+    if any(entry.size != sum(size for _, size in entry.pieces) for entry in whole):
         raise DamagedError("a file's size does not match its pieces")
     return Checkpoint(digest(sections.header), header, changes, sections.packing.places)
 
 
 def pieces_of(changes: Changes) -> dict[str, int]:
     """The size of each piece that the changes name, by digest."""
-    entries = (*changes.files.values(), *changes.appended.values(), *changes.originals.values())
-    return {key: size for entry in entries for key, size in entry.pieces}
+    return {key: size for entry in changes.entries() for key, size in entry.pieces}

@@ -80,6 +80,10 @@ class Changes(Struct, omit_defaults=True):
     # Paths that had changed and are not yet in this checkpoint. It replaces the parent's list.
     lagging: list[str] = field(default_factory=list)
 
+    def entries(self) -> tuple[Entry, ...]:
+        """Every entry that can name a piece."""
+        return (*self.files.values(), *self.appended.values(), *self.originals.values())
+
 
 class Provenance(Struct, frozen=True, omit_defaults=True):
     host: str

@@ -8,12 +8,11 @@ from agentstated.archive import names
 from agentstated.archive.branches import Branch, Lineage, Run
 from agentstated.archive.codec import Codec
 from agentstated.archive.content import StoredFile, matching, read_pieces
-from agentstated.archive.layout import escape
 from agentstated.archive.names import Point
 from agentstated.archive.objects import Objects
 from agentstated.archive.parallel import ahead, once
 from agentstated.archive.records import Checkpoint, Entry, Header, Piece
-from agentstated.archive.state import State
+from agentstated.archive.state import State, default_main
 from agentstated.errors import (
     DamagedError,
     DecryptionError,
@@ -31,8 +30,8 @@ _TRUSTED_STEPS = 20_000
 
 
 def transcript_path(session: str) -> str:
-    """The stored path of a session's main transcript."""
-    return f"project/{escape(session)}.jsonl"
+    """Use `State.main`, or `default_main` where there is no state yet."""
+    return default_main(session)
 
 
 class Session:
@@ -198,7 +197,7 @@ class Session:
                 state.apply(step, checkpoint)
         state.point = point
         if len(steps) > 1:
-            state.places = state.places_of(state.files.values())
+            state.places = state.live_places()
         return state
 
     def file(self, state: State, entry: Entry) -> StoredFile:
@@ -210,17 +209,17 @@ class Session:
 
     def _extends(self, stranger: Run, native: list[Run]) -> bool:
         """Whether a writer that started from nothing held a transcript that a native one had stored."""
-        path = transcript_path(self.id)
         earlier = sorted(
             (run for run in native if run.started <= stranger.started), key=lambda r: -r.modified
         )
         try:
             state = self.state(stranger.last)
-            if path not in state.files:
+            if state.main not in state.files:
                 return False
-            theirs = self.file(state, state.files[path])
+            theirs = self.file(state, state.files[state.main])
             for run in earlier[:_COMPARED]:
-                ours = self.state(self._last_by(run, stranger.started)).files.get(path)
+                before = self.state(self._last_by(run, stranger.started))
+                ours = before.files.get(before.main)
                 if ours and 0 < ours.size <= theirs.entry.size and matching(ours.pieces, theirs.read):
                     return True
         except (DamagedError, DecryptionError, ThinnedError):

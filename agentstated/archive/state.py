@@ -7,10 +7,15 @@ from typing import Self
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from agentstated.archive.layout import Layout
+from agentstated.archive.layout import Layout, escape
 from agentstated.archive.names import Point
 from agentstated.archive.records import Base, Changes, Checkpoint, Entry, Header, Place, Skip
 from agentstated.errors import DamagedError
+
+
+def default_main(session: str) -> str:
+    """The stored path of a session's main transcript, unless its summary names another."""
+    return f"project/{escape(session)}.jsonl"
 
 
 class State(Struct):
@@ -31,6 +36,13 @@ class State(Struct):
     originals: dict[str, Entry] = field(default_factory=dict)
     bases: dict[str, Base] = field(default_factory=dict)
     lagging: list[str] = field(default_factory=list)
+
+    @property
+    def main(self) -> str:
+        """The stored path of the main transcript. The empty state has none."""
+        if self.header is None:
+            return ""
+        return self.header.summary.main or default_main(self.header.session)
 
     def apply(self, point: Point, checkpoint: Checkpoint) -> None:
         """Move on to a child of this state. A snapshot applies to the empty state."""
@@ -84,8 +96,13 @@ class State(Struct):
         places = self.places
         return {key: places[key] for entry in entries for key, _ in entry.pieces if key in places}
 
+    def live_places(self) -> dict[str, Place]:
+        """The places of the pieces that the files and the originals name, without those of past versions."""
+        return self.places_of((*self.files.values(), *self.originals.values()))
+
     def holders(self) -> set[str]:
         """The objects that a writer with this state would refer to, rather than store a piece again."""
+        # Another thread may be packing.
         return {place[0] for place in list(self.places.values())}
 
     def thinned(self, entry: Entry) -> bool:

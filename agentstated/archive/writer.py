@@ -85,7 +85,7 @@ class Writer:
             if entry and entry.pieces[: len(before)] == before:
                 state.files[path] = replace(entry, pieces=after + entry.pieces[len(before) :])
         state.places.update(compacted.places)
-        self.packer.places = state.places = state.places_of(state.files.values())
+        self.packer.places = state.places = state.live_places()
         if state.point:
             state.depth = 1 + state.point.sequence - compacted.sequence
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from agentstated.archive import names
 from agentstated.archive.layout import escape, unescape
 from agentstated.archive.records import digest
-from agentstated.archive.session import transcript_path
+from agentstated.archive.state import default_main
 from agentstated.errors import UsageError
 
 _LINES = ".jsonl"
@@ -23,7 +23,7 @@ class Key(NamedTuple):
     @property
     def path(self) -> str:
         if self.subpath is None:
-            return transcript_path(self.session)
+            return default_main(self.session)
         return self._folder + escape(self.subpath) + _LINES
 
     @property

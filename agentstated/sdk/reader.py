@@ -9,7 +9,7 @@ from agentstated.archive.content import StoredFile
 from agentstated.archive.layout import unescape
 from agentstated.archive.names import Point
 from agentstated.archive.parallel import once
-from agentstated.archive.session import Session, transcript_path
+from agentstated.archive.session import Session
 from agentstated.archive.state import State
 from agentstated.review.conversation_lines import Copy, Transcript
 from agentstated.sdk import entries, keys
@@ -111,8 +111,10 @@ class SessionReader:
         return self._files.setdefault((branch.head, path), self.session.file(state, state.files[path]))
 
     def _share_an_entry(self, one: Branch, other: Branch) -> bool:
-        path = transcript_path(self.session.id)
-        ours, theirs = ({i["uuid"] for i in self.held(b, path) if entries.has_uuid(i)} for b in (one, other))
+        ours, theirs = (
+            {item["uuid"] for item in self.held(branch, self.state(branch).main) if entries.has_uuid(item)}
+            for branch in (one, other)
+        )
         return not ours.isdisjoint(theirs)
 
     def _in_project(self, branch: Branch) -> bool:

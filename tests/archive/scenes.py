@@ -10,7 +10,7 @@ from agentstated.archive.archive import Archive
 from agentstated.archive.codec import Codec
 from agentstated.archive.layout import Layout
 from agentstated.archive.maintenance import inventory, pruning, verification
-from agentstated.archive.records import Changes, Entry, Provenance, Summary
+from agentstated.archive.records import Base, Changes, Entry, Provenance, Summary
 from agentstated.archive.sink import StoreSink
 from agentstated.archive.state import State
 from agentstated.archive.writer import Writer
@@ -20,6 +20,7 @@ from agentstated.stores.store import Listed, Store
 
 KEY, OTHER_KEY = pyrage.x25519.Identity.generate(), pyrage.x25519.Identity.generate()
 TRANSCRIPT = "project/s.jsonl"
+BASE = Base("git", "c" * 40)
 _KINDS = {"project": "transcript", "memory": "memory", "scratch": "scratchpad"}
 
 
@@ -152,6 +153,31 @@ def worked(archive, session="s", **options):
     scribe.say(b"two\n", {"work/a": b"second draft", "work/gone": b"last words", "scratch/n": b"note"})
     scribe.say(b"three\n", {"work/gone": None, "memory/m": b"new memory"}).snapshot()
     return scribe.say(b"four\n", {"work/a": b"final"}, close=True)
+
+
+def entry(scribe, *parts, **fields):
+    pieces = tuple(map(scribe.writer.packer.add, parts))
+    return Entry("artifact", 0o644, 1, size=sum(map(len, parts)), pieces=pieces, **fields)
+
+
+def edited(archive):
+    """A closed session whose originals share objects, and pieces, with versions that thinning drops."""
+    scribe = Scribe(archive).say(b"one\n", {"work/a": b"draft"})
+    changes = Changes(
+        Layout("/p", work="/w"),
+        deleted=["work/gone"],
+        files={
+            "work/b": entry(scribe, b"head ", b"new tail", sparse=True, hard_link="7"),
+            "work/c": entry(scribe, b"passing", created=True),
+        },
+        originals={"work/b": entry(scribe, b"head ", b"old tail"), "work/gone": entry(scribe, b"was here")},
+        bases={"work": BASE},
+        lagging=["work/build"],
+    )
+    scribe.writer.commit(changes, Summary(call="call-1"))
+    for turn in range(6):
+        scribe.say(b"more\n", {"work/c": b"%d" % turn * 300})
+    return scribe.snapshot().say(b"last\n", {"work/a": b"final"}).snapshot().say(b"end\n", close=True)
 
 
 def read(archive, point=None, session="s"):

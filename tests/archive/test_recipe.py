@@ -13,7 +13,7 @@ from agentstated.archive.codec import Codec
 from agentstated.archive.layout import escape, unescape
 from agentstated.archive.records import Changes, Entry
 from agentstated.stores.folder import FolderStore
-from tests.archive.scenes import KEY, Scribe, keyed, prune, worked
+from tests.archive.scenes import KEY, Scribe, edited, keyed, prune, worked
 
 DOC = Path(__file__).parents[2] / "docs/format.md"
 ODD = [" two  spaces ", "new\nline\n", os.fsdecode(b"latin-\xe9"), "100%41 \\n \\c $(x) *", "-rf/é/'\""]
@@ -79,3 +79,10 @@ def test_it_asks_which_branch_and_refuses_damage(recover, tmp_path):
     path.write_bytes(path.read_bytes().replace(b"two\n", b"TWO\n"))
     done, files = recover(two.writer.state.digest)
     assert done.returncode and files == one.files
+
+
+def test_a_reader_that_knows_no_bases_or_originals_gets_the_same_files(recover, tmp_path):
+    scribe = edited(Archive(FolderStore(tmp_path / "store"), Codec()))
+    done, files = recover()
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert files == {**scribe.files, "work/b": b"head new tail"}

@@ -48,6 +48,9 @@ class Keeper:
                 self._open.setdefault(path, set()).update(key for key, _ in entry.pieces)
                 if spared or entry.kind in CONVERSATION:
                     self.kept.update(self._open.pop(path))
+            for entry in changes.originals.values():
+                if not thinning.all_files or entry.kind in CONVERSATION:
+                    self.kept.update(key for key, _ in entry.pieces)
             if (writer, point.sequence) in self._forks:
                 self._keep_unless_bare(list(self._open))
         self._keep_unless_bare(list(self._open))

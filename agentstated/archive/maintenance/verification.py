@@ -162,8 +162,7 @@ class _Check:
             if state:
                 state.apply(point, checkpoint)
                 state.places.clear()
-        changes = checkpoint.changes
-        for entry in (*changes.files.values(), *changes.appended.values()):
+        for entry in checkpoint.changes.entries():
             for key, size in entry.pieces:
                 if place := checkpoint.places.get(key):
                     self._expect(point, key, size, place, again=key in merged)
