@@ -163,13 +163,11 @@ def containers(_docker, label):
 
 @pytest.fixture
 def private_engine(_docker, label):
-    tools.require_root()
-    tools.require("dockerd")
     with ExitStack() as cleanup:
 
-        def start(**settings):
-            engine = PrivateEngine(**settings).start()
-            cleanup.callback(engine.close)
+        def start(kind="docker", **settings):
+            tools.require_engine(kind)
+            engine = cleanup.enter_context(PrivateEngine(kind, **settings))
             engine.containers = Containers(label, engine.host)
             return engine
 

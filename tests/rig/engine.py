@@ -1,13 +1,27 @@
-"""The docker command, and a private engine for tests that must restart one."""
+"""The docker command, and private engines of each kind that the product supports."""
 
 import json
-import os
 import shutil
+import socket
 import subprocess
-import tempfile
-from pathlib import Path
+from dataclasses import dataclass, field
 
+from tests.rig import packages
+from tests.rig.host import PATH, USER, Host
 from tests.rig.processes import Background
+
+# These suit a host without systemd.
+PODMAN_SETTINGS = """\
+[containers]
+default_ulimits = []
+pids_limit = 0
+log_driver = "k8s-file"
+
+[engine]
+runtime = "crun"
+cgroup_manager = "cgroupfs"
+events_logger = "file"
+"""
 
 
 def docker(*args, host=None, input=None, check=True, timeout=150):
@@ -18,35 +32,56 @@ def docker(*args, host=None, input=None, check=True, timeout=150):
     return done
 
 
-class PrivateEngine:
-    """A dockerd that shares nothing with the machine's own. Keywords are daemon.json settings."""
+@dataclass(frozen=True)
+class Kind:
+    podman: bool = False
+    rootless: bool = False
+    # The machine's own dockerd, in place of the unpacked one.
+    installed: bool = False
+    settings: dict = field(default_factory=dict)
 
-    def __init__(self, **settings):
-        self.folder = Path(tempfile.mkdtemp(prefix="dockerd-"))
-        self.host = f"unix://{self.folder}/docker.sock"
+
+KINDS = {
+    "docker": Kind(settings={"storage-driver": "overlay2"}),
+    "docker-containerd": Kind(settings={"features": {"containerd-snapshotter": True}}),
+    "docker-userns": Kind(settings={"userns-remap": USER}),
+    "docker-rootless": Kind(rootless=True),
+    "podman": Kind(podman=True),
+    "podman-rootless": Kind(podman=True, rootless=True),
+    "docker-installed": Kind(installed=True),
+}
+
+
+def lacking(kind="docker"):
+    """Why this machine cannot start an engine of that kind, or None if it can."""
+    if KINDS[kind].installed:
+        return None if shutil.which("dockerd", path=PATH) else "dockerd is not installed"
+    return None if shutil.which("apt-get") else "the engines come from Debian's packages, which need apt-get"
+
+
+class PrivateEngine:
+    """An engine with no images, on a `Host` of its own. It needs root. Keywords are daemon.json settings."""
+
+    def __init__(self, kind="docker", **settings):
+        self.name, self.kind = kind, KINDS[kind]
+        self.machine = Host(None if self.kind.installed else packages.unpacked(), for_user=self.kind.rootless)
+        self.folder = self.machine.folder
+        self._socket = self.machine.home / "engine.sock"
+        self.host = f"unix://{self._socket}"
         self.env = {"DOCKER_HOST": self.host}
+        self._command = self._podman() if self.kind.podman else self._dockerd(settings)
         self._process = None
-        defaults = {
-            "hosts": [self.host],
-            "data-root": f"{self.folder}/data",
-            "exec-root": f"{self.folder}/run",
-            "pidfile": f"{self.folder}/pid",
-            "storage-driver": docker("info", "--format", "{{.Driver}}").stdout.decode().strip(),
-            "containerd-namespace": f"test{self.folder.name.encode().hex()}",
-            "containerd-plugins-namespace": f"plugins{self.folder.name.encode().hex()}",
-            "bridge": "none",
-            "iptables": False,
-            "shutdown-timeout": 2,
-        }
-        chosen = {name.replace("_", "-"): value for name, value in settings.items()}
-        (self.folder / "daemon.json").write_text(json.dumps(defaults | chosen))
+
+    def prefix(self, *, as_user=False):
+        """What to put before a command to run it beside the engine, as root or as the engine's own user."""
+        return self.machine.prefix(as_user=as_user)
 
     def start(self):
-        # An engine without a bridge deletes docker0, so it gets a network namespace to itself.
-        command = ["unshare", "--net", "dockerd", "--config-file", self.folder / "daemon.json"]
-        (self.folder / "pid").unlink(missing_ok=True)
-        self._process = Background(command, self.folder / "log")
-        self._process.wait_until(lambda: docker("version", host=self.host, check=False).returncode == 0)
+        command = [*self.prefix(as_user=self.kind.rootless), *self._command]
+        self._process = Background(command, self.folder / "log", env={"PATH": PATH}, cwd="/")
+        self._process.wait_until(self._answers)
+        # dockerd 28 panics in /version if RootlessKit answers that it has no network driver.
+        (self.machine.home / "rootlesskit/api.sock").unlink(missing_ok=True)
         return self
 
     def stop(self):
@@ -59,14 +94,47 @@ class PrivateEngine:
         self.stop()
         self.start()
 
+    def log(self):
+        return self._process.log()
+
     def close(self):
-        if self._process.process.poll() is not None:
-            self.start()
-        if left := docker("ps", "--all", "--quiet", host=self.host).stdout.decode().split():
-            docker("rm", "--force", *left, host=self.host, check=False)
-        self.stop()
-        mounts = [line.split()[1] for line in Path("/proc/mounts").read_text(errors="replace").splitlines()]
-        for mount in reversed(mounts):
-            if mount.startswith(f"{self.folder}{os.sep}"):
-                subprocess.run(["umount", "--lazy", mount], check=False)
-        shutil.rmtree(self.folder, ignore_errors=True)
+        self.machine.close()
+        if self._process:
+            self._process.kill()
+
+    def __enter__(self):
+        try:
+            return self.start()
+        except BaseException:
+            self.close()
+            raise
+
+    def __exit__(self, *_):
+        self.close()
+
+    def _answers(self):
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(60)
+            try:
+                connection.connect(str(self._socket))
+                connection.sendall(b"GET /_ping HTTP/1.0\r\nHost: engine\r\n\r\n")
+                return b" 200 " in connection.recv(64)
+            except (FileNotFoundError, ConnectionError):
+                return False
+
+    def _dockerd(self, settings):
+        defaults = {"hosts": [self.host], "bridge": "none", "iptables": False, "ip6tables": False}
+        if not self.kind.rootless:
+            # The paths that the engine reports then mean the same outside its host.
+            defaults["data-root"] = f"{self.folder}/data"
+        chosen = {name.replace("_", "-"): value for name, value in settings.items()}
+        file = self.folder / "daemon.json"
+        file.write_text(json.dumps(defaults | {"shutdown-timeout": 2} | self.kind.settings | chosen))
+        rootlesskit = ["rootlesskit", f"--state-dir={self.machine.home}/rootlesskit"]
+        rootlesskit += ["--copy-up=/etc", "--copy-up=/run"]
+        return [*(rootlesskit if self.kind.rootless else []), "dockerd", "--config-file", file]
+
+    def _podman(self):
+        self.machine.write("/etc/containers/containers.conf", PODMAN_SETTINGS)
+        self.machine.write("/etc/containers/policy.json", '{"default": [{"type": "insecureAcceptAnything"}]}')
+        return ["podman", "system", "service", "--time=0", self.host]

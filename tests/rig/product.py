@@ -6,6 +6,7 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
+from tests.rig.host import UID
 from tests.rig.processes import Background
 
 EXECUTABLE = Path(sysconfig.get_path("scripts"), "agentstated")
@@ -23,12 +24,20 @@ class Cli:
             "AGENTSTATED_STATE_DIR": str(self.state_dir),
             "AGENTSTATED_ONLY_LABEL": label,
         }
+        self.prefix = []
+
+    def use(self, engine, *, as_user=False):
+        """From now on, run commands and daemons on a private engine's host, as root or as its user."""
+        self.env |= engine.env
+        self.prefix = engine.prefix(as_user=as_user)
+        if as_user:
+            os.chown(self.folder, UID, UID)
 
     def __call__(self, *args, env=None, check=False, text=True, timeout=120, **options):
         if "input" not in options:
             options.setdefault("stdin", subprocess.DEVNULL)
         done = subprocess.run(
-            [EXECUTABLE, *map(str, args)],
+            [*self.prefix, EXECUTABLE, *map(str, args)],
             env=self.environment(env),
             capture_output=True,
             errors="surrogateescape" if text else None,
@@ -56,7 +65,8 @@ class Cli:
 class Daemon(Background):
     def __init__(self, cli, log_path, *args, env=None, prefix=(), wait=True, **popen):
         """`prefix` is a command to run it under, such as setpriv."""
-        super().__init__([*prefix, EXECUTABLE, "daemon", *args], log_path, env=cli.environment(env), **popen)
+        command = [*cli.prefix, *prefix, EXECUTABLE, "daemon", *args]
+        super().__init__(command, log_path, env=cli.environment(env), **popen)
         self._cli, self._env = cli, env
         if wait:
             self.wait_until(lambda: cli("status", env=env).returncode == 0)

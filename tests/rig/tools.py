@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+from tests.rig import engine
+
 
 def unavailable(reason):
     if os.environ.get("CI"):
@@ -20,3 +22,10 @@ def require(tool):
 def require_root():
     if os.geteuid() != 0:
         unavailable("this test needs root")
+
+
+def require_engine(kind):
+    """What it takes to start a private engine of this kind."""
+    require_root()
+    if reason := engine.lacking(kind):
+        unavailable(reason)
