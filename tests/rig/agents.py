@@ -76,6 +76,12 @@ class Stored:
     def __getitem__(self, path):
         return b"".join(self.session.file(self.state, self.entries[os.path.join(WORK, path)]).chunks())
 
+    def contents(self):
+        """The bytes of every file, read in one pass."""
+        files = {path: entry for path, entry in self.entries.items() if entry.type == "file"}
+        pieces = self.session.read(self.state, (piece for entry in files.values() for piece in entry.pieces))
+        return {path: b"".join(next(pieces) for _ in entry.pieces) for path, entry in files.items()}
+
     def files(self, kind=None):
         return {
             path for path, entry in self.entries.items() if entry.type != "dir" and kind in (None, entry.kind)

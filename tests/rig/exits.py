@@ -1,6 +1,7 @@
 """Containers that write a session's last files in their last instant, and the ways in which they end."""
 
 import json
+import os
 import subprocess
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -59,7 +60,8 @@ class Script:
             f"{self.scratchpad}/note": "last\n",
             "new/folder/file": "last\n",
         }
-        whole = all(path in stored and stored[path].decode() == text for path, text in expected.items())
+        found = stored.contents()
+        whole = all(found.get(os.path.join(WORK, path)) == text.encode() for path, text in expected.items())
         return "whole" if whole else "lost"
 
 

@@ -6,6 +6,8 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
+from agentstated.daemon import control
+from agentstated.errors import NoDaemonError
 from tests.rig.host import UID
 from tests.rig.processes import Background
 
@@ -32,6 +34,13 @@ class Cli:
         self.prefix = engine.prefix(as_user=as_user)
         if as_user:
             os.chown(self.folder, UID, UID)
+
+    def reader(self):
+        """The same store with another state directory, as a second host has. It sees nothing of the spool."""
+        reader = Cli(self.folder, None)
+        reader.state_dir = self.folder / "reader"
+        reader.env = self.env | {"AGENTSTATED_STATE_DIR": reader.state_dir}
+        return reader
 
     def __call__(self, *args, env=None, check=False, text=True, timeout=120, **options):
         if "input" not in options:
@@ -69,7 +78,17 @@ class Daemon(Background):
         super().__init__(command, log_path, env=cli.environment(env), **popen)
         self._cli, self._env = cli, env
         if wait:
-            self.wait_until(lambda: cli("status", env=env).returncode == 0)
+            self.wait_until(self._healthy)
+
+    def ask(self):
+        """Its status, straight from its socket, which is far quicker than a command."""
+        return control.ask(self._cli.environment(self._env)["AGENTSTATED_STATE_DIR"], {"ask": "status"})
+
+    def _healthy(self):
+        try:
+            return (status := self.ask())["ready"] and status["healthy"]
+        except NoDaemonError:
+            return False
 
     def status(self):
         """What `status --json` prints, healthy or not."""
