@@ -7,11 +7,8 @@ from agentstated.stores.s3 import S3Store
 from agentstated.stores.store import Store
 
 
-def open_store(settings: Settings, *, warm: bool = False) -> Store:
-    """Make no request and create nothing. With `warm`, get ready for S3 in the background."""
-    if not settings.store.startswith("s3://"):
-        return FolderStore(settings.store, settings.folder.min_free)
-    store = S3Store(settings.store, settings.s3)
-    if warm:
-        store.warm()
-    return RetryingStore(store)
+def open_store(settings: Settings) -> Store:
+    """Make no request and create nothing."""
+    if settings.store.startswith("s3://"):
+        return RetryingStore(S3Store(settings.store, settings.s3))
+    return FolderStore(settings.store, settings.folder.min_free)

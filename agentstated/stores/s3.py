@@ -1,12 +1,14 @@
-"""A store in an S3 bucket. botocore is imported at the first request."""
+"""A store in an S3 bucket. boto3 is imported at the first request."""
 
+import posixpath
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import groupby, islice
 from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import urlsplit
 
-from agentstated.errors import StoreError
+from agentstated.errors import UsageError
 from agentstated.settings import S3Settings
 from agentstated.stores.store import Listed, Store
 
@@ -21,12 +23,21 @@ PAGE = 1000
 READ_TIMEOUT = 20.0
 # Up to here a body fits in the socket's buffers, and sending it cannot stall.
 BULK = 256 << 10
+# Buckets here keep every deleted object as an old version, though nobody asked for that.
+ALWAYS_VERSIONED = ".backblazeb2.com"
+# A directory bucket's name ends so, as does that of an access point to one.
+_DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")
 
 
 class S3Store(Store):
     def __init__(self, url: str, settings: S3Settings | None = None, timeout: float = READ_TIMEOUT) -> None:
         self.url = url.rstrip("/")
         self._bucket, _, prefix = self.url.removeprefix("s3://").partition("/")
+        if self._bucket.endswith(_DIRECTORY_BUCKETS):
+            raise UsageError(
+                f"{self._bucket} is a directory bucket (S3 Express One Zone), which lists objects "
+                "out of order: use a general purpose bucket"
+            )
         self._prefix = prefix + "/" if prefix else ""
         self._settings = settings or S3Settings()
         self._timeout = timeout
@@ -38,15 +49,6 @@ class S3Store(Store):
             "StorageClass": self._settings.storage_class,
         }
         self._put_options: dict[str, Any] = {name: value for name, value in options.items() if value}
-
-    def warm(self) -> None:
-        """Build the client in the background. If that fails, the first request reports why."""
-
-        def build() -> None:
-            with suppress(StoreError):
-                self._request("open", lambda client: None)
-
-        threading.Thread(target=build, name="s3-warm", daemon=True).start()
 
     def put(self, key: str, data: bytes) -> None:
         def send(client: "S3Client") -> None:
@@ -112,25 +114,47 @@ class S3Store(Store):
                     yield name
 
     def delete(self, keys: Sequence[str]) -> None:
-        for start in range(0, len(keys), PAGE):
-            self._delete_batch([self._prefix + key for key in keys[start : start + PAGE]])
+        if not keys:
+            return
+        full = [self._prefix + key for key in keys]
+        endpoint = self._request("delete from", lambda client: client.meta.endpoint_url)
+        if (urlsplit(endpoint).hostname or "").endswith(ALWAYS_VERSIONED):
+            # With no version to name, the store must still get the chance to deny the delete.
+            objects = self._request("list", lambda client: self._versions(client, full)) or [{"Key": full[0]}]
+        else:
+            objects = [{"Key": key} for key in full]
+        for start in range(0, len(objects), PAGE):
+            self._delete_batch(objects[start : start + PAGE])
 
-    def _delete_batch(self, keys: list[str]) -> None:
+    def _versions(self, client: "S3Client", keys: list[str]) -> list[Any]:
+        """Every version of these keys, in the order to delete them. A delete marker must go last."""
+        versions, markers = [], []
+        for _, siblings in groupby(sorted(keys), posixpath.dirname):
+            wanted = list(siblings)
+            prefix, names = posixpath.commonprefix(wanted), set(wanted)
+            for page in client.get_paginator("list_object_versions").paginate(
+                Bucket=self._bucket, Prefix=prefix
+            ):
+                versions += [item for item in page.get("Versions", ()) if item["Key"] in names]
+                markers += [item for item in page.get("DeleteMarkers", ()) if item["Key"] in names]
+        return [{"Key": item["Key"], "VersionId": item["VersionId"]} for item in (*versions, *markers)]
+
+    def _delete_batch(self, objects: list[Any]) -> None:
         def send(client: "S3Client") -> None:
             try:
                 answer = client.delete_objects(
-                    Bucket=self._bucket, Delete={"Objects": [{"Key": key} for key in keys], "Quiet": True}
+                    Bucket=self._bucket, Delete={"Objects": objects, "Quiet": True}
                 )
             except client.exceptions.ClientError as error:
                 # Not every store has batch deletes.
                 if error.response.get("Error", {}).get("Code") != "NotImplemented":
                     raise
-                for key in keys:
+                for named in objects:
                     with suppress(client.exceptions.NoSuchKey):
-                        client.delete_object(Bucket=self._bucket, Key=key)
+                        client.delete_object(Bucket=self._bucket, **named)
                 return
             for refusal in answer.get("Errors", ()):
-                if (code := refusal.get("Code", "")) != "NoSuchKey":
+                if (code := refusal.get("Code", "")) not in ("NoSuchKey", "NoSuchVersion"):
                     cause: Any = {"Code": code, "Message": refusal.get("Message", "")}
                     raise client.exceptions.ClientError({"Error": cause}, "DeleteObjects")
 

@@ -1,22 +1,15 @@
-"""botocore's S3 client, set up to suit every S3-compatible store and to start and list quickly."""
+"""boto3's S3 client, set up through its configuration and its events to suit every S3-compatible store."""
 
 import base64
-import gzip
 import hashlib
-import os
 import threading
 from datetime import datetime
-from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from urllib.parse import unquote_plus, urlsplit
 from xml.etree import ElementTree
 
-import botocore.session
-import msgspec
+import boto3
 from botocore.config import Config
-from botocore.handlers import add_expect_header
-from botocore.loaders import JSONFileLoader, Loader
-from botocore.utils import parse_timestamp
 
 from agentstated.settings import S3Settings
 from agentstated.stores.s3_errors import NotS3Error
@@ -42,7 +35,7 @@ class Clients:
         self._settings = settings
         self._timeout = timeout
         self._lock = threading.Lock()
-        self._session: botocore.session.Session | None = None
+        self._session: boto3.Session | None = None
         self._built: dict[bool, S3Client] = {}
 
     def get(self, *, bulk: bool) -> "S3Client":
@@ -53,12 +46,12 @@ class Clients:
             return self._built[bulk]
 
     def _build(self, connect_timeout: float) -> "S3Client":
-        self._session = self._session or _new_session(self._settings.profile)
+        self._session = self._session or boto3.Session(profile_name=self._settings.profile)
         # Content-MD5 is a signed header and covers the body, so the signature need not hash it again.
         s3: Any = {"payload_signing_enabled": False}
         if self._settings.addressing_style != "auto":
             s3["addressing_style"] = self._settings.addressing_style
-        client: Any = self._session.create_client(
+        client = self._session.client(
             "s3",
             region_name=self._settings.region,
             endpoint_url=self._settings.endpoint_url,
@@ -75,12 +68,12 @@ class Clients:
             ),
         )
         events = client.meta.events
-        # Waiting for "100 Continue" doubles the time of a small PUT.
-        events.unregister("before-call.s3", add_expect_header)
-        events.register("before-sign.s3.DeleteObjects", _add_content_md5)
+        events.register("before-sign.s3.PutObject", _send_body_at_once)
+        events.register("before-sign.s3.DeleteObjects", _use_content_md5)
+        events.register("before-parse.s3.GetObject", _skip_date)
         events.register("before-parse.s3.ListObjectsV2", _parse_listing)
         self.endpoint = urlsplit(client.meta.endpoint_url).netloc.rpartition("@")[2]
-        return cast("S3Client", client)
+        return client
 
 
 def content_md5(data: bytes) -> str:
@@ -92,48 +85,26 @@ def list_page(client: "S3Client", **query: Any) -> Page:
     return cast(Page, answer["Page"])
 
 
-class _QuickFiles(JSONFileLoader):
-    """Reads botocore's megabytes of service data with msgspec, in a third of the time."""
-
-    def load_file(self, file_path: str) -> Any:
-        for suffix, opener in ((".json", open), (".json.gz", gzip.open)):
-            if os.path.isfile(file_path + suffix):
-                with opener(file_path + suffix, "rb") as file:
-                    return msgspec.json.decode(file.read())
-        return None
+def _send_body_at_once(request: Any, **_: Any) -> None:
+    """Waiting for "100 Continue" doubles the time of a small PUT."""
+    del request.headers["Expect"]
 
 
-class _QuickLoader(Loader):
-    def list_available_services(self, type_name: str) -> list[str]:
-        """botocore looks inside the folders of all of AWS's services, only to check one name."""
-        return os.listdir(self.BUILTIN_DATA_PATH)
-
-
-_LOADER = _QuickLoader(file_loader=_QuickFiles())
-
-
-def _new_session(profile: str | None) -> botocore.session.Session:
-    session = botocore.session.Session(profile=profile)
-    session.register_component("data_loader", _LOADER)
-    session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_parse_time)
-    return session
-
-
-def _parse_time(value: Any) -> datetime:
-    """An HTTP date comes with every GET, and botocore's general parser is slow."""
-    if isinstance(value, str) and value.endswith(" GMT"):
-        return parsedate_to_datetime(value)
-    return parse_timestamp(value)
-
-
-def _add_content_md5(request: Any, **_: Any) -> None:
-    """botocore now gives a batch delete only a CRC, and many stores still demand MD5."""
-    del request.headers["Content-MD5"]
+def _use_content_md5(request: Any, **_: Any) -> None:
+    """boto3 gives a batch delete a CRC. Many stores demand MD5, and some refuse a request that has both."""
+    for name in list(request.headers):
+        if "checksum" in name.lower() or name.lower() == "content-md5":
+            del request.headers[name]
     request.headers["Content-MD5"] = content_md5(request.body)
 
 
+def _skip_date(response_dict: dict[str, Any], **_: Any) -> None:
+    """Nothing reads this header, and parsing it takes a fifth of a small GET's CPU time."""
+    response_dict["headers"].pop("Last-Modified", None)
+
+
 def _parse_listing(response_dict: dict[str, Any], customized_response_dict: dict[str, Any], **_: Any) -> None:
-    """Take the three fields that matter, and leave botocore's model-driven parser nothing to do."""
+    """Take the three fields that matter. boto3's own parser needs five times the CPU time for a full page."""
     if response_dict["status_code"] != 200:
         return
     try:

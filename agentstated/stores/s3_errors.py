@@ -57,6 +57,11 @@ def _refusal(failure: boto.ClientError, endpoint: str) -> _Verdict:
         return MissingObjectError, "an object is missing"
     if code == "NoSuchBucket":
         return StoreError, f"the bucket does not exist at {endpoint}; create it, or correct the store's URL"
+    if code == "InvalidObjectState":
+        return StoreError, (
+            "an object is in an archive storage class such as Glacier; restore it in S3, "
+            "and keep the store out of lifecycle rules that archive"
+        )
     if code in _EXPIRED:
         return CredentialsError, f"the credentials have expired ({code}); renew them"
     if code in _WRONG or status == 401:

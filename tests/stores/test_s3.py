@@ -6,11 +6,12 @@ import sys
 
 import pytest
 
-from agentstated.errors import MissingObjectError, StoreError, StoreUnavailableError
+from agentstated.errors import MissingObjectError, StoreError, StoreUnavailableError, UsageError
 from agentstated.settings import S3Settings
 from agentstated.stores import s3 as s3_module
 from agentstated.stores.retrying import RetryingStore
 from agentstated.stores.s3 import S3Store
+from agentstated.stores.s3_client import Clients
 from tests.rig.servers import ACCESS_KEY, SECRET_KEY
 
 PASSING_FAULTS = [500, 503, 429, "reset", "lost"]
@@ -59,9 +60,7 @@ def test_opening_a_store_does_not_import_botocore():
 
 @pytest.mark.parametrize("size", [10, 1 << 20])
 def test_a_put_is_one_lean_request(wire, size):
-    store = S3Store(wire.url)
-    store.warm()
-    store.put("k", bytes(size))
+    S3Store(wire.url).put("k", bytes(size))
 
     (request,) = wire.requests
     assert (request.method, request.key, request.size) == ("PUT", "state/k", size)
@@ -122,6 +121,7 @@ def test_a_broken_credential_process(s3, no_keys_in_the_environment, tmp_path, m
         (400, "ExpiredToken", "expired"),
         (403, "AccessDenied", "denied"),
         (403, "RequestTimeTooSkewed", "clock"),
+        (403, "InvalidObjectState", "Glacier"),
     ],
 )
 def test_refusals_are_explained(wire, status, code, saying):
@@ -224,3 +224,43 @@ def test_a_delete_that_is_denied_inside_a_batch_is_an_error(wire):
     denied = b"<DeleteResult><Error><Key>state/k</Key><Code>AccessDenied</Code></Error></DeleteResult>"
     wire.fail(200, None, body=denied)
     assert "denied" in str(failure_of(lambda: wire.store().delete(["k"])))
+
+
+def test_a_batch_delete_carries_md5_and_no_other_checksum(wire):
+    wire.store().delete(["k"])
+    (request,) = wire.requests
+    assert [name for name in request.headers if "md5" in name.lower() or "checksum" in name.lower()] == [
+        "Content-MD5"
+    ]
+
+
+def test_boto3_still_calls_the_handlers_that_spare_it_work(s3):
+    S3Store(s3.url).put("k", b"x")
+    client = Clients(S3Settings(), 5).get(bulk=False)
+
+    listing = client.list_objects_v2(Bucket=s3.name)
+    assert "Contents" not in listing
+    (item,) = s3.client.list_objects_v2(Bucket=s3.name)["Contents"]
+    assert listing["Page"].objects == [(item["Key"], item["Size"], item["LastModified"].timestamp())]
+    assert "LastModified" not in client.get_object(Bucket=s3.name, Key="state/k")
+
+
+def test_a_directory_bucket_is_refused_by_its_name():
+    with pytest.raises(UsageError, match="directory bucket"):
+        S3Store("s3://agents--usw2-az1--x-s3/state")
+
+
+@pytest.mark.parametrize("asked_for", [True, False])
+def test_a_delete_erases_old_versions_only_where_nobody_asked_for_them(asked_for, moto, monkeypatch):
+    if not asked_for:
+        monkeypatch.setattr(s3_module, "ALWAYS_VERSIONED", "127.0.0.1")
+    moto.client.put_bucket_versioning(Bucket=moto.name, VersioningConfiguration={"Status": "Enabled"})
+    store = S3Store(moto.url)
+    for key in ("a/1", "a/1", "a/10", "a/2", "b/1"):
+        store.put(key, b"x")
+    moto.client.delete_object(Bucket=moto.name, Key="state/a/2")
+    store.delete(["b/1", "a/1", "a/2", "a/absent"])
+
+    assert [item.key for item in store.objects("")] == ["a/10"]
+    left = moto.client.list_object_versions(Bucket=moto.name)
+    assert (len(left["Versions"]), "DeleteMarkers" in left) == ((5, True) if asked_for else (1, False))
