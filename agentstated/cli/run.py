@@ -12,7 +12,7 @@ from argparse import REMAINDER, ArgumentParser, Namespace
 
 from agentstated.cli import capturing, terminal
 from agentstated.errors import UsageError
-from agentstated.runtimes import runner_label, workspace
+from agentstated.runtimes import runner_label
 from agentstated.runtimes.docker import run_args
 from agentstated.settings import Settings
 
@@ -30,15 +30,15 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace, settings: Settings) -> int:
     from agentstated.cli.cancellation import Cancellation, CancelledError
     from agentstated.cli.job import Job
-    from agentstated.restore import on_start
     from agentstated.runtimes.docker import run_cli
+    from agentstated.runtimes.labels import RESTORE, WORKSPACE
 
     if args.docker[:1] != ["--"]:
         raise UsageError("put -- before Docker's arguments, as in `agentstated run -- IMAGE`")
     for flag in ("workspace", "restore"):
         if getattr(args, flag) == "":
             raise UsageError(f"--{flag} is empty: give it a value, or omit it")
-    labels = {workspace.WORKSPACE: args.workspace, on_start.LABEL: args.restore}
+    labels = {WORKSPACE: args.workspace, RESTORE: args.restore}
     labels = {key: value for key, value in labels.items() if value} | {
         runner_label.LABEL: runner_label.label(settings)
     }

@@ -21,6 +21,10 @@ class Mount:
 class Workspace:
     name: str
     origin: Literal["label", "gitlab", "devpod", "devcontainer", "compose", "name", "folder"]
+    # Its container is a devcontainer, whatever gave the name.
+    is_devcontainer: bool = False
+    # Names under which earlier versions may have stored its sessions.
+    former: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,8 @@
+import pytest
+
 from agentstated.runtimes import workspace
-from agentstated.runtimes.workspace import COMPOSE_NUMBER, COMPOSE_PROJECT, COMPOSE_SERVICE, ENABLE, WORKSPACE
+from agentstated.runtimes.labels import ENABLE, WORKSPACE
+from agentstated.runtimes.workspace import COMPOSE_NUMBER, COMPOSE_PROJECT, COMPOSE_SERVICE
 
 COMPOSE = {COMPOSE_PROJECT: "p", COMPOSE_SERVICE: "s"}
 
@@ -25,3 +28,39 @@ def test_an_image_may_opt_out_but_not_in():
 
 def test_parts_cannot_spell_another_name():
     assert workspace.derived("compose", "a:b", "c") != workspace.derived("compose", "a", "b:c")
+
+
+def devcontainer(folder, config=None, **more):
+    config = config or f"{str(folder).rstrip('/')}/.devcontainer/devcontainer.json"
+    labels = {workspace.LOCAL_FOLDER: str(folder), workspace.CONFIG_FILE: str(config), **more}
+    return workspace.workspace_of("box", labels, {}, "h")
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    (tmp_path / "disk/shop").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("disk")
+    return tmp_path.resolve() / "disk/shop"
+
+
+@pytest.mark.parametrize("spelling", ["link/shop", "disk/shop/", "disk//shop", "disk/./shop/../shop"])
+def test_one_checkout_is_one_workspace_and_knows_its_old_name(checkout, tmp_path, spelling):
+    folder = f"{tmp_path}/{spelling}"
+    config = f"{folder.rstrip('/')}/.devcontainer/devcontainer.json"
+    assert devcontainer(folder).name == devcontainer(checkout).name == devcontainer(checkout, config).name
+    assert workspace.derived("devcontainer", "h", folder, config).name in devcontainer(folder).former
+
+
+def test_a_drive_letter_has_no_case():
+    assert devcontainer("C:\\src\\", "C:\\src\\d.json").name == devcontainer("c:\\src", "c:/src/d.json").name
+
+
+def test_a_link_inside_the_checkout_does_not_choose_the_workspace(checkout, tmp_path):
+    before = devcontainer(checkout)
+    (checkout / ".devcontainer").symlink_to(tmp_path)
+    assert devcontainer(checkout) == before != devcontainer(checkout, checkout / "other.json")
+
+
+def test_a_devcontainer_with_a_workspace_label_is_still_one():
+    named = devcontainer("/srv/shop", **{WORKSPACE: "shop"})
+    assert (named.name, named.is_devcontainer, named.former) == ("shop", True, ())
