@@ -22,6 +22,8 @@ KEPT = ".kept"
 
 # The lane of what `restore --force` replaced. It is kept, but is never the session's latest state.
 REPLACED = "replaced"
+# The lane of a container that began blank, because its restore came too late. It ranks after all others.
+LATE = "late"
 
 MAX_ID = 80
 _LAST = 9_999_999_999

@@ -67,6 +67,10 @@ class File(ABC):
     def read(self, offset: int, size: int) -> bytes:
         """Fewer than `size` bytes means that the file ends there."""
 
+    def is_write_locked(self, offset: int, size: int) -> bool:
+        """Whether a process holds a write lock in this range. False where the way in cannot tell."""
+        return False
+
     @abstractmethod
     def close(self) -> None: ...
 

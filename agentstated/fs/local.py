@@ -1,7 +1,9 @@
 """The direct way in: files read and written through handles under a root."""
 
 import errno
+import fcntl
 import os
+import struct
 from collections.abc import Iterable
 from functools import cache
 from itertools import islice
@@ -18,6 +20,8 @@ from agentstated.runtimes.container import Container
 
 # O_NONBLOCK, or a lease on the file would hold the open for most of a minute.
 READ = os.O_RDONLY | os.O_NONBLOCK
+# The kernel's struct flock: type, whence, start, length and pid.
+_FLOCK = struct.Struct("hhqqi0q")
 
 
 @cache
@@ -38,6 +42,11 @@ class LocalFile(File):
                 break
             data += more
         return data
+
+    def is_write_locked(self, offset: int, size: int) -> bool:
+        """It asks what would block a read lock, and takes none."""
+        asked = _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, offset, size, 0)
+        return bool(_FLOCK.unpack(fcntl.fcntl(self._fd, fcntl.F_OFD_GETLK, asked))[0] != fcntl.F_UNLCK)
 
     def close(self) -> None:
         if self._fd >= 0:
