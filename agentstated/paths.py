@@ -1,6 +1,9 @@
 """Absolute, normalised paths as text."""
 
+import posixpath
 from collections.abc import Iterator
+
+_PATH_MAX = 4096
 
 
 def within(path: str, folder: str) -> bool:
@@ -12,3 +15,18 @@ def parents(path: str) -> Iterator[str]:
     """Innermost first, without the root."""
     while path := path.rpartition("/")[0]:
         yield path
+
+
+def moved(path: str, old: str, new: str) -> str:
+    """Where a path goes when the folder `old` becomes `new`."""
+    if old in ("", "/") or not new or not within(path, old):
+        return path
+    return new.rstrip("/") + path[len(old) :] or "/"
+
+
+def absolute(path: object, folder: str = "", home: str = "") -> str | None:
+    """`path` resolved against `folder`, or `home` for `~/`; None unless that gives an absolute path."""
+    if not isinstance(path, str) or not 0 < len(path) < _PATH_MAX or "\0" in path:
+        return None
+    path = f"{home}/{path[2:]}" if home and path.startswith("~/") else posixpath.join(folder, path)
+    return posixpath.normpath("/" + path.lstrip("/")) if path.startswith("/") else None

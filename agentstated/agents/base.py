@@ -1,8 +1,9 @@
 """What the rest of the program asks of a coding agent."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
+from agentstated.archive.layout import Layout
 from agentstated.archive.records import Kind
 from agentstated.fs.base import Filesystem
 from agentstated.redact.known_secrets import KnownSecrets
@@ -20,6 +21,28 @@ class Agent(Protocol):
 
     def state_folders(self, env: Mapping[str, str], cwd: str) -> Iterator[str]:
         """Where a process with this environment would keep its sessions and its temporary files."""
+
+    def relocate(self, old: Layout, new: Layout, env: Mapping[str, str], same_user: bool) -> Layout:
+        """`new` with the agent's own anchors filled in, where a process with this environment looks.
+
+        `new` has the working directory, the home, the owner, and perhaps a config directory to use.
+        With `same_user`, the recorded places still hold unless the environment says otherwise.
+        """
+
+    def sessions_folder(self, layout: Layout) -> str:
+        """The folder under which the transcripts of all sessions lie."""
+
+    def session_paths(self, session: str, layout: Layout) -> list[str]:
+        """The files and folders that hold a session's own state, and nothing that the agent would run."""
+
+    def rival_transcripts(self, transcript: str, listing: Callable[[str], Iterable[str]]) -> Iterator[str]:
+        """Where a copy of the main transcript would get in the way of resuming from this path."""
+
+    def is_swept(self, stored: str) -> bool:
+        """Whether the agent's own clean-up deletes this stored path once its modification time is old."""
+
+    def resume_command(self, session: str, layout: Layout) -> tuple[list[str], dict[str, str]]:
+        """Its arguments, and the variables that it needs besides `HOME`. It runs in the working directory."""
 
     def style(self, path: str, kind: Kind) -> Style:
         """How to mask one of a session's files. "transcript" also marks the logs of a conversation."""

@@ -13,6 +13,8 @@ class RestoreOptions:
     force: bool = False
     dry_run: bool = False
     only: frozenset[Kind] = frozenset(KINDS)
+    # Stored paths to pass over, whether files or deletions.
+    omit: frozenset[str] = frozenset()
     # Overwrite and delete nothing, and write neither into a bind mount nor into a volume that holds state.
     additive: bool = False
     # `RestoreReport.filled_volumes` of the additive restores just before this one: their state is our own.

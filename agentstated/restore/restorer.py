@@ -1,6 +1,7 @@
 """A restore from start to end: find the places, look at the target, plan, and only then write."""
 
 import os
+from collections.abc import Callable
 from itertools import chain
 from posixpath import basename, dirname
 
@@ -39,6 +40,7 @@ def restore(
     fs: Filesystem,
     options: RestoreOptions,
     progress: Progress | None = None,
+    image: Callable[[], Filesystem | None] = lambda: None,
 ) -> RestoreReport:
     """What does not arrive is in the report. Only a failure of the store or the engine raises."""
     if options.force and options.additive:

@@ -58,7 +58,8 @@ class TargetScan:
                     target = moved_path(unescape(entry.target), state.layout, layout)
                     entry = replace(entry, target=escape(target))
                 wanted[layout.absolute(stored)] = (stored, entry)
-        wanted.pop("/", None)
+        for path in ("/", *map(layout.absolute, options.omit)):
+            wanted.pop(path, None)
         # The target may keep an anchor anywhere. Below those, a link where we have a path is in our way.
         anchors = [f"{folder}/" for folder in layout.anchors.values()]
         for path in [path for path, (_, entry) in wanted.items() if not entry or entry.type == "dir"]:

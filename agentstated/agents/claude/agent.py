@@ -1,9 +1,10 @@
 """Claude Code, behind the `Agent` protocol."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
-from agentstated.agents.claude import locations, processes, thinking
+from agentstated.agents.claude import locations, processes, resume, thinking
+from agentstated.archive.layout import Layout
 from agentstated.archive.records import Kind
 from agentstated.fs.base import Filesystem
 from agentstated.redact.known_secrets import KnownSecrets
@@ -22,6 +23,24 @@ class ClaudeCode:
     def state_folders(self, env: Mapping[str, str], cwd: str) -> Iterator[str]:
         yield from (path for path, _ in islice(locations.config_dirs(env, cwd), 1))
         yield from islice(locations.temp_parents(env), 1)
+
+    def relocate(self, old: Layout, new: Layout, env: Mapping[str, str], same_user: bool) -> Layout:
+        return resume.relocate(old, new, env, same_user)
+
+    def sessions_folder(self, layout: Layout) -> str:
+        return resume.sessions_folder(layout)
+
+    def session_paths(self, session: str, layout: Layout) -> list[str]:
+        return resume.session_paths(session, layout)
+
+    def rival_transcripts(self, transcript: str, listing: Callable[[str], Iterable[str]]) -> Iterator[str]:
+        return resume.rival_transcripts(transcript, listing)
+
+    def is_swept(self, stored: str) -> bool:
+        return resume.is_swept(stored)
+
+    def resume_command(self, session: str, layout: Layout) -> tuple[list[str], dict[str, str]]:
+        return resume.resume_command(session, layout)
 
     def style(self, path: str, kind: Kind) -> Style:
         if kind == "transcript" and locations.is_lines(path):
