@@ -6,28 +6,30 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from stat import S_ISDIR
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from agentstated.fs.base import Filesystem
+from agentstated.git.attributes import lfs_pointer
+from agentstated.git.config import MAX_CONFIG, Config
+from agentstated.git.history import History
+from agentstated.git.ignores import Ignores
+from agentstated.git.index import Index, is_sparse_folder
+from agentstated.git.objects import SUBMODULE, GitObjects
+from agentstated.git.parsing import UnreadableError, first_line, object_id, parsing, pointed, read_whole
+from agentstated.git.refs import Refs
+from agentstated.git.snapshot import Snapshot
 from agentstated.paths import within
 
-if TYPE_CHECKING:
-    from pathspec import GitIgnoreSpec
-
-    from agentstated.git.objects import GitObjects, Tracked
-
-_LINE = 4096
-_MAX_IGNORE = 256 << 10
-_MAX_PACKED_REFS = 32 << 20
-_MAX_REFS = 50_000
-# Matching takes time that grows with a name's length to the power of a pattern's wildcards.
-_MAX_WILDCARDS = 4
-_ID = re.compile(r"[0-9a-f]{40}(?:[0-9a-f]{24})?")
-_PACKED_REF = re.compile(r"(?m)^([0-9a-f]{40}(?:[0-9a-f]{24})?) (refs/\S+)$")
-# What git rebuilds, what a remote holds, and what would run code.
+_MAX_WORKTREES = 1000
+_MAX_LFS_POINTER = 1024
+# What git rebuilds, and what would run code.
 _UNNEEDED = re.compile(
-    r"(?:^|/)(?:hooks/|lfs/|objects/info/(?!alternates)|objects/pack/(?:multi-pack-index|tmp_|.*\.bitmap$))"
+    r"(?:^|/)(?:hooks/|lfs/(?!objects/)|objects/info/(?!alternates)"
+    r"|objects/pack/(?:multi-pack-index|tmp_|[^/]*\.bitmap$))"
 )
+# In a git folder, the files that no cached answer rests on.
+_INCIDENTAL = re.compile(r"objects/[0-9a-f]{2}(?:/|$)|hooks/|logs/(?!refs/stash)|COMMIT_EDITMSG$")
+_IN_PROGRESS = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD")
 
 
 def is_lock(path: str) -> bool:
@@ -35,63 +37,122 @@ def is_lock(path: str) -> bool:
     return path.endswith((".lock", "/gc.pid"))
 
 
-def packed_refs(data: bytes) -> dict[str, str]:
-    return {name: target for target, name in _PACKED_REF.findall(data.decode(errors="surrogateescape"))}
-
-
-def object_id(text: str) -> str:
-    """The text if it is an object's id, else nothing."""
-    return text if _ID.fullmatch(text) else ""
-
-
 class Checkout:
-    """Whatever cannot be read errs towards capturing: it is needed, and not ignored."""
+    """Paths are absolute. Whatever cannot be read errs towards capturing: it is needed, and not ignored."""
 
-    def __init__(self, fs: Filesystem, top: str, git_dir: str) -> None:
-        self._fs = fs
+    def __init__(self, fs: Filesystem, top: str, git_dir: str, home: str = "") -> None:
+        """`home` is that of the user whose own ignore rules apply."""
+        self._fs, self._home = fs, home
         self.top, self.git_dir = top, git_dir
-        self.common = _pointed(fs, git_dir, _line(fs, f"{git_dir}/commondir")) or git_dir
+        self.common = pointed(fs, git_dir, first_line(fs, f"{git_dir}/commondir")) or git_dir
         self.folders: tuple[str, ...] = tuple(dict.fromkeys((git_dir, self.common)))
         holder, name = posixpath.split(self.common)
         self.main = top if self.common == git_dir else holder if name == ".git" else self.common
-        self._rules: dict[str, GitIgnoreSpec | None] = {}
-        self._matched_folders: dict[str, bool] = {}
 
     @classmethod
-    def find(cls, fs: Filesystem, work: str) -> Self | None:
-        """The repository at or above `work`."""
-        top = work
-        while True:
-            marker = posixpath.join(top, ".git")
-            link = _line(fs, marker)
-            git_dir = _pointed(fs, top, link[8:] if link.startswith("gitdir: ") else marker)
-            if git_dir and _is_ref(_line(fs, f"{git_dir}/HEAD")):
-                found = cls(fs, top, git_dir)
-                if found._is_plausible():
-                    return found
-            top, name = posixpath.split(top)
+    def at(cls, fs: Filesystem, folder: str, home: str = "") -> Self | None:
+        """The checkout whose top is this folder."""
+        marker = posixpath.join(folder, ".git")
+        link = first_line(fs, marker)
+        git_dir = pointed(fs, folder, link[8:] if link.startswith("gitdir: ") else marker)
+        if not git_dir or not _has_head(fs, git_dir):
+            return None
+        found = cls(fs, folder, git_dir, home)
+        # Its folders are captured whole, so a stray pointer must not name just any folder.
+        plausible = "/" not in found.folders and (found.common == git_dir or _has_head(fs, found.common))
+        return found if plausible else None
+
+    @classmethod
+    def find(cls, fs: Filesystem, folder: str, home: str = "") -> Self | None:
+        """The checkout at or above this folder."""
+        while not (found := cls.at(fs, folder, home)):
+            folder, name = posixpath.split(folder)
             if not name:
                 return None
+        return found
 
-    def _is_plausible(self) -> bool:
-        """Its folders are captured whole, so a stray pointer must not name just any folder."""
-        inside = self.common == self.git_dir or _is_ref(_line(self._fs, f"{self.common}/HEAD"))
-        return inside and "/" not in self.folders
+    @cached_property
+    def unsupported(self) -> str | None:
+        """Why this repository cannot be read, if so."""
+        try:
+            self.config.check_format()
+            self.refs.resolve("HEAD")
+        except UnreadableError as error:
+            return str(error)
+        return self._index if isinstance(self._index, str) else None
+
+    @cached_property
+    def config(self) -> Config:
+        """Raises `UnreadableError`."""
+        config = Config(read_whole(self._fs, f"{self.common}/config", MAX_CONFIG))
+        if config.is_true("extensions.worktreeconfig"):
+            config.values |= Config(
+                read_whole(self._fs, f"{self.git_dir}/config.worktree", MAX_CONFIG)
+            ).values
+        return config
+
+    @property
+    def refs(self) -> Refs:
+        """Raises `UnreadableError`."""
+        return Refs(self._fs, self.git_dir, self.common, self.config.reftable)
+
+    @cached_property
+    def objects(self) -> GitObjects:
+        return GitObjects(self._fs, self.common)
+
+    @property
+    def index(self) -> Index | None:
+        """None if it cannot be read."""
+        return None if isinstance(self._index, str) else self._index
 
     def head(self) -> str:
         """The commit that is checked out, or nothing."""
-        value = _line(self._fs, f"{self.git_dir}/HEAD")
-        for _ in range(5):
-            name = value.removeprefix("ref: ")
-            if not name.startswith("refs/") or ".." in name:
-                break
-            value = _line(self._fs, f"{self.common}/{name}") or self._packed().get(name, "")
-        return object_id(value)
+        try:
+            return self.refs.resolve("HEAD")
+        except UnreadableError:
+            return ""
 
-    def refs(self) -> dict[str, str]:
-        """Each ref that names an object directly."""
-        loose = {name: object_id(_line(self._fs, f"{self.common}/{name}")) for name in self._loose_refs()}
-        return {name: target for name, target in (self._packed() | loose).items() if target}
+    def worktrees(self) -> list[str]:
+        """The tops of the repository's linked work trees, where they exist."""
+        tops = []
+        with suppress(UnreadableError):
+            for git_dir in self._linked_git_dirs():
+                marker = pointed(self._fs, git_dir, first_line(self._fs, f"{git_dir}/gitdir"))
+                linked = Checkout.at(self._fs, posixpath.dirname(marker)) if marker else None
+                if linked and linked.git_dir == git_dir:
+                    tops.append(linked.top)
+        return tops
+
+    def base_commit(self, before_ns: int) -> str:
+        """The newest commit of HEAD's history that another clone can be expected to have, or nothing."""
+        if self.unsupported or not (head := self.head()):
+            return ""
+        history = History(self.objects)
+        try:
+            pushed = self.remote_tips()
+            if head in pushed:
+                return head
+            if pushed:
+                return history.newest_known(head, history.commits_among(pushed))
+            return history.newest_before(head, before_ns)
+        except UnreadableError:
+            return ""
+
+    def remote_tips(self) -> set[str]:
+        """Raises `UnreadableError`."""
+        refs = self.refs.values().items()
+        return {key for name, key in refs if name.startswith("refs/remotes/") and object_id(key)}
+
+    def snapshot(self, commit: str) -> Snapshot | None:
+        """None if the commit cannot be read. It stays valid after `forget`."""
+        if self.unsupported or not object_id(commit):
+            return None
+        try:
+            return Snapshot(
+                self._fs, self.top, self.common, commit, self.config, self.objects, lambda: self.index
+            )
+        except UnreadableError:
+            return None
 
     def needs(self, path: str) -> bool:
         """Whether a fresh clone could lack this file of the git folders, however old it is."""
@@ -103,21 +164,28 @@ class Checkout:
             return False
         if inside.startswith("objects/pack/") and self._unpushed_packs is not None:
             return posixpath.splitext(path)[0] in self._unpushed_packs
+        if inside.startswith("lfs/objects/") and self._unpushed_lfs is not None:
+            return inside in self._unpushed_lfs
         return True
+
+    def tracks(self, path: str) -> bool:
+        """Whether the index has this file, or anything in this folder."""
+        if not within(path, self.top) or not (index := self.index):
+            return False
+        inside = path[len(self.top) :].lstrip("/")
+        return not inside or index.has_folder(inside) or index.get(inside) is not None
 
     def ignored(self, path: str, is_dir: bool) -> bool:
         """Whether git ignores the path. A tracked file, or a folder that holds one, is never ignored."""
         if path == self.top or not within(path, self.top) or any(within(path, f) for f in self.folders):
             return False
-        inside = path[len(self.top) :].lstrip("/")
-        if not self._matched(inside, is_dir):
-            return False
-        return self.index is not None and inside not in self.index and inside not in self._tracked_folders
+        matched = self._ignores.match(path[len(self.top) :].lstrip("/"), is_dir)
+        return matched and self.index is not None and not self.tracks(path)
 
     def missing(self) -> list[str]:
         """The tracked files that the work tree lacks. No scan finds those deleted before the first one."""
         folders: dict[str, list[str]] = {}
-        for inside in self.index or ():
+        for inside, _ in self.index or ():
             if ".." not in inside.split("/"):
                 folder, name = posixpath.split(posixpath.join(self.top, inside.lstrip("/")))
                 folders.setdefault(folder, []).append(name)
@@ -128,128 +196,103 @@ class Checkout:
                 gone += (posixpath.join(folder, name) for name in names if name not in entries)
         return gone
 
+    def depends_on(self, path: str) -> bool:
+        """Whether a change to this path calls for `forget`."""
+        for folder in self.folders:
+            if within(path, folder):
+                return not is_lock(path) and not _INCIDENTAL.match(path, len(folder) + 1)
+        if path.endswith("/.gitignore"):
+            return within(path, self.top)
+        return "_ignores" in self.__dict__ and path in self._ignores.user_files
+
     def forget(self) -> None:
-        self._rules.clear()
-        self._matched_folders.clear()
-        for cached in ("objects", "index", "_tracked_folders", "_unpushed_packs"):
-            self.__dict__.pop(cached, None)
+        """Drop all that was read."""
+        for name, member in vars(Checkout).items():
+            if isinstance(member, cached_property):
+                self.__dict__.pop(name, None)
 
     @cached_property
-    def objects(self) -> "GitObjects":
-        from agentstated.git.objects import GitObjects
-
-        return GitObjects(self._fs, f"{self.common}/objects")
-
-    @cached_property
-    def index(self) -> "Tracked | None":
-        """None if it cannot be read."""
-        from agentstated.git.objects import read_index
-
-        return read_index(self._fs, f"{self.git_dir}/index")
-
-    @cached_property
-    def _tracked_folders(self) -> set[str]:
-        folders: set[str] = set()
-        for path in self.index or ():
-            while (path := path.rpartition("/")[0]) and path not in folders:
-                folders.add(path)
-        return folders
-
-    @cached_property
-    def _unpushed_packs(self) -> set[str] | None:
-        """None stands for all of them."""
-        from agentstated.git.objects import UnreadableError
-
-        refs = self.refs()
-        pushed = {target for name, target in refs.items() if name.startswith("refs/remotes/")}
-        if not pushed or self.index is None:
-            return None
-        # Only its reflog holds the older stashes.
-        stashes = self._fs.read(f"{self.common}/logs/refs/stash", _MAX_IGNORE) or b""
-        tips = {*refs.values(), self.head(), *_ID.findall(stashes.decode("latin-1"))}
+    def _index(self) -> Index | str:
+        """Or why it cannot be read."""
         try:
-            local = self.objects.beyond({tip for tip in tips if tip.strip("0")}, pushed)
-            committed = self.objects.files(head) if (head := self.head()) else {}
-            local |= {file[1] for path, file in self.index.items() if committed.get(path) != file}
-            return self.objects.packs_with(local)
+            self.config.check_format()
+            return Index(self._fs, self.git_dir, self.config.id_size)
+        except UnreadableError as error:
+            return str(error)
+
+    @cached_property
+    def _ignores(self) -> Ignores:
+        return Ignores(self._fs, self.top, self.common, self._home)
+
+    def _linked_git_dirs(self) -> list[str]:
+        with parsing(f"{self.common}/worktrees"):
+            entries = self._fs.scan(f"{self.common}/worktrees") or {}
+        if len(entries) > _MAX_WORKTREES:
+            raise UnreadableError("there are too many work trees")
+        return [f"{self.common}/worktrees/{name}" for name in sorted(entries) if S_ISDIR(entries[name].mode)]
+
+    @cached_property
+    def _unpushed(self) -> dict[str, bytes] | None:
+        """The type of each object that no remote is known to have. None stands for all objects."""
+        # A clone has a submodule's objects only if it was asked to fetch them.
+        if self.unsupported or "/.git/modules/" in self.common:
+            return None
+        history, tips, staged = History(self.objects), set[str](), set[str]()
+        try:
+            if not (pushed := self.remote_tips()):
+                return None
+            for git_dir in (self.common, *self._linked_git_dirs()):
+                each = self if git_dir == self.git_dir else Checkout(self._fs, git_dir, git_dir)
+                tips.update(each._tips())
+                staged.update(each._staged())
+            present = {key for key in tips - pushed if self.objects.has(key)}
+            found = history.objects_beyond(present, history.commits_among(pushed)) if present else {}
+        except UnreadableError:
+            return None
+        return dict.fromkeys(staged, b"blob") | found
+
+    def _tips(self) -> Iterator[str]:
+        yield from filter(object_id, self.refs.values().values())
+        yield from filter(
+            object_id, (first_line(self._fs, f"{self.git_dir}/{name}") for name in _IN_PROGRESS)
+        )
+        # Only its reflog holds the older stashes.
+        yield from (entry.new for entry in self.refs.logs("refs/stash").get("refs/stash", ()))
+
+    def _staged(self) -> Iterator[str]:
+        """The ids in the index that HEAD does not have at the same path."""
+        if not self.index:
+            raise UnreadableError("the index cannot be read")
+        committed = self.snapshot(self.head())
+        for inside, entry in self.index:
+            old = committed.entry(posixpath.join(self.top, inside)) if committed else None
+            if entry.mode != SUBMODULE and not (old and old.id == entry.id):
+                if is_sparse_folder(entry):
+                    raise UnreadableError("a folder outside the sparse checkout has staged changes")
+                yield entry.id
+
+    @cached_property
+    def _unpushed_packs(self) -> set[str | None] | None:
+        try:
+            return None if self._unpushed is None else set(map(self.objects.pack_of, self._unpushed))
         except UnreadableError:
             return None
 
-    def _packed(self) -> dict[str, str]:
-        return packed_refs(self._fs.read(f"{self.common}/packed-refs", _MAX_PACKED_REFS) or b"")
-
-    def _loose_refs(self) -> Iterator[str]:
-        pending = ["refs"]
-        for _ in range(_MAX_REFS):
-            if not pending:
-                return
-            folder = pending.pop()
-            try:
-                entries = self._fs.scan(f"{self.common}/{folder}") or {}
-            except OSError:
-                continue
-            for name, stat in entries.items():
-                if S_ISDIR(stat.mode):
-                    pending.append(f"{folder}/{name}")
-                elif not is_lock(name):
-                    yield f"{folder}/{name}"
-
-    def _matched(self, inside: str, is_dir: bool) -> bool:
-        if is_dir and inside in self._matched_folders:
-            return self._matched_folders[inside]
-        parent = inside.rpartition("/")[0]
-        matched = (bool(parent) and self._matched(parent, True)) or self._verdict(inside, is_dir)
-        if is_dir:
-            self._matched_folders[inside] = matched
-        return matched
-
-    def _verdict(self, inside: str, is_dir: bool) -> bool:
-        """What the innermost file of rules that mentions the path says."""
-        parts = inside.split("/")
-        sources = [
-            (posixpath.join(self.top, *parts[:depth], ".gitignore"), "/".join(parts[depth:]))
-            for depth in reversed(range(len(parts)))
-        ]
-        for source, name in (*sources, (f"{self.common}/info/exclude", inside)):
-            if source not in self._rules:
-                self._rules[source] = _rules(self._fs.read(source, _MAX_IGNORE))
-            rules = self._rules[source]
-            if rules and (verdict := rules.check_file(name + "/" * is_dir).include) is not None:
-                return verdict
-        return False
+    @cached_property
+    def _unpushed_lfs(self) -> set[str] | None:
+        if self._unpushed is None:
+            return None
+        paths = set()
+        for key, kind in self._unpushed.items():
+            # Most blobs are too large to be pointers.
+            with suppress(UnreadableError):
+                if kind == b"blob" and (
+                    pointer := lfs_pointer(self.objects.read(key, _MAX_LFS_POINTER).data)
+                ):
+                    paths.add(pointer.path)
+        return paths
 
 
-def _rules(data: bytes | None) -> "GitIgnoreSpec | None":
-    if not data:
-        return None
-    from pathspec import GitIgnoreSpec
-
-    lines = data.decode("utf-8-sig", "surrogateescape").splitlines()
-    specs = []
-    for line in lines:
-        if len(re.findall(r"\*+", line)) <= _MAX_WILDCARDS:
-            try:
-                specs.append(GitIgnoreSpec.from_lines([line]))
-            except (ValueError, re.error):
-                # Git skips a malformed pattern too.
-                continue
-    return GitIgnoreSpec([pattern for spec in specs for pattern in spec.patterns])
-
-
-def _is_ref(text: str) -> bool:
+def _has_head(fs: Filesystem, git_dir: str) -> bool:
+    text = first_line(fs, f"{git_dir}/HEAD")
     return text.startswith("ref: refs/") or bool(object_id(text))
-
-
-def _line(fs: Filesystem, path: str) -> str:
-    line = (fs.read(path, _LINE) or b"").partition(b"\n")[0].rstrip(b"\r")
-    return "" if b"\0" in line else line.decode(errors="surrogateescape")
-
-
-def _pointed(fs: Filesystem, folder: str, pointer: str) -> str:
-    """The real path that a pointer file in `folder` names, or nothing."""
-    if not pointer:
-        return ""
-    try:
-        return fs.resolve(posixpath.normpath("/" + posixpath.join(folder, pointer).lstrip("/")))
-    except OSError:
-        return ""

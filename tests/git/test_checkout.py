@@ -4,6 +4,7 @@ import pytest
 
 from agentstated.fs.local import LocalFilesystem
 from agentstated.git.checkout import Checkout
+from agentstated.git.history import History
 
 
 @pytest.fixture
@@ -64,7 +65,8 @@ def test_objects_are_read_through_deltas(sh, find):
     objects = find("repo").objects
     for commit in sh("cd repo; git rev-list HEAD").split():
         rows = [line.split() for line in sh(f"cd repo; git ls-tree -r {commit}").splitlines()]
-        assert objects.files(commit) == {name: (int(mode, 8), key) for mode, _, key, name in rows}
+        files = {path: new for path, _, new in History(objects).changes("", commit)}
+        assert files == {name: (int(mode, 8), key) for mode, _, key, name in rows}
 
 
 def test_a_damaged_repository_errs_towards_capturing(sh, find, tmp_path):
@@ -96,3 +98,39 @@ def test_ignoring_agrees_with_git(sh, find, tmp_path):
 def test_tracked_files_that_are_gone(sh, find, tmp_path):
     sh("cd repo; mkdir d; touch d/b c; git add .; rm -r d a")
     assert sorted(find("repo").missing()) == [f"{tmp_path}/repo/a", f"{tmp_path}/repo/d/b"]
+
+
+FORMS = {
+    "plain": ("", ""),
+    "sha256": ("--object-format=sha256", ""),
+    "reftable": ("--ref-format=reftable", "git pack-refs"),
+    "reftable-sha256": ("--ref-format=reftable --object-format=sha256", ""),
+    "index-4": ("", "git update-index --index-version 4"),
+    "split-index": ("", "git -c splitIndex.maxPercentChange=100 update-index --split-index"),
+    "ref-deltas": ("", "git -c repack.useDeltaBaseOffset=false repack -qadf"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_of_repository_reads_as_git_reads_it(sh, find, tmp_path, form):
+    options, change = FORMS[form]
+    sh(
+        f"""git init -q {options} r; cd r; git config splitIndex.maxPercentChange 100
+        mkdir -p d/e; for n in 1 2 3 4; do seq 99$n > d/e/f$n; seq $n > g$n; done; ln -s g1 link
+        git add .; git commit -qm one; git tag -am tag v1; git branch other; {change or ":"}
+        echo more >> g2; git rm -q g3; touch new; git add .; echo edit >> g4; git branch -qD other"""
+    )
+    checkout, top = find("r"), tmp_path / "r"
+    assert checkout.unsupported is None
+    staged = [line.split() for line in sh("cd r; git ls-files -s").splitlines()]
+    assert {(path, entry.id) for path, entry in checkout.index} == {(row[3], row[1]) for row in staged}
+    refs = dict(line.split()[::-1] for line in sh("cd r; git show-ref --head").splitlines())
+    assert {name: checkout.refs.resolve(name) for name in checkout.refs.values()} == refs
+    assert [entry.message for entry in checkout.refs.logs()["HEAD"]] == [b"commit (initial): one"]
+    snapshot = checkout.snapshot(checkout.head())
+    assert set(snapshot.listing(str(top))) == {"d", "g1", "g2", "g3", "g4", "link"}
+    with LocalFilesystem.of_folder("/") as fs:
+        paths = [path for path in top.rglob("*") if ".git" not in path.parts and not path.is_dir()]
+        differing = {path.name for path in paths if not snapshot.holds(str(path), fs.stat(str(path)))}
+    assert differing == {"g2", "g4", "new"}
+    assert snapshot.original(f"{top}/d/e/f2").decode() == sh("seq 992")

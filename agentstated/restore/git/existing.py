@@ -5,6 +5,7 @@ import os
 import re
 from contextlib import suppress
 from functools import cached_property
+from io import BytesIO
 from stat import S_ISLNK
 
 from agentstated.archive.layout import Layout
@@ -12,7 +13,8 @@ from agentstated.archive.names import escape_id
 from agentstated.archive.state import State
 from agentstated.fs.base import Filesystem
 from agentstated.git.checkout import Checkout
-from agentstated.git.objects import Tracked, UnreadableError, parse_index
+from agentstated.git.history import History
+from agentstated.git.parsing import UnreadableError, object_id
 from agentstated.paths import parents, within
 from agentstated.redact.credential_files import scrub_git_config
 from agentstated.restore.git.saved import SavedRepository, logged
@@ -22,6 +24,7 @@ from agentstated.restore.target import TargetItem, TargetScan
 from agentstated.settings import MIB
 
 _OBJECT = re.compile(r"objects/(?:[0-9a-f]{2}(?:/[0-9a-f]+)?|pack(?:/pack-[0-9a-f]+\.\w+)?)|lfs/objects/.*")
+Tracked = dict[str, tuple[int, str]]
 _KEPT_ASIDE = "refs/agentstated/"
 
 
@@ -41,7 +44,10 @@ class Repository:
         self.checkout, self._saved, self._base = checkout, saved, base
         self._fs, self._survey, self._options = fs, survey, options
         self._state, self._layout = state, layout
-        self._head, self._refs = checkout.head(), checkout.refs()
+        self._head, self._refs = (
+            checkout.head(),
+            {n: k for n, k in checkout.refs.values().items() if n != "HEAD" and object_id(k)},
+        )
         # The start of the names of this work tree's own HEAD and index.
         self._own = saved.name(f"{checkout.git_dir}/")
         self._pushed = {key for name, key in self._refs.items() if name.startswith("refs/remotes/")}
@@ -152,7 +158,7 @@ class Repository:
         name, saved = self._saved.name(item.path), self._saved
         if _OBJECT.fullmatch(name):
             return Standing.SAME
-        if name == f"{self._own}index" and self.checkout.index == self._saved_index is not None:
+        if name == f"{self._own}index" and self._index == self._saved_index is not None:
             return Standing.SAME
         ours, theirs = item.data or saved.data(name), self._fs.read(item.path, 16 * MIB)
         if not item.entry or theirs is None or ours == theirs:
@@ -170,7 +176,7 @@ class Repository:
         if name == f"{self._own}HEAD":
             return theirs.startswith(b"ref: ") or self._head in known
         if name == f"{self._own}index":
-            return self.checkout.index == self._committed
+            return self._index == self._committed
         if name in self._refs:
             return not self._is_only_here(name)
         if name.startswith(("logs/", f"{self._own}logs/")):
@@ -206,11 +212,20 @@ class Repository:
     @cached_property
     def _committed(self) -> Tracked:
         try:
-            return self.checkout.objects.files(self._head) if self._head else {}
+            changes = History(self.checkout.objects).changes("", self._head)
+            return {path: new for path, _, new in changes if new and new.mode != 0o40000}
         except UnreadableError:
             return {}
 
     @cached_property
     def _saved_index(self) -> Tracked | None:
         data = self._saved.data(f"{self._own}index")
-        return parse_index(data) if data else None
+        if not data:
+            return None
+        from dulwich.index import read_index
+
+        return {os.fsdecode(e.name): (e.mode, e.sha.decode()) for e in read_index(BytesIO(data))}
+
+    @cached_property
+    def _index(self) -> Tracked:
+        return {path: (entry.mode, entry.id) for path, entry in self.checkout.index or ()}

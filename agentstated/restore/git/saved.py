@@ -10,7 +10,9 @@ from agentstated.archive.content import packing_order
 from agentstated.archive.session import Session
 from agentstated.archive.state import State
 from agentstated.fs.base import Filesystem
-from agentstated.git.checkout import Checkout, object_id, packed_refs
+from agentstated.git.checkout import Checkout
+from agentstated.git.history import History
+from agentstated.git.parsing import UnreadableError, object_id
 from agentstated.restore.target import TargetItem
 
 _MAX_READ = 64 << 20
@@ -70,7 +72,9 @@ class SavedRepository:
     @cached_property
     def refs(self) -> dict[str, str]:
         loose = {name: object_id(self.text(name).strip()) for name in self._files if name.startswith("refs/")}
-        refs = packed_refs(self._files.get("packed-refs", b"")) | loose
+        refs = {
+            n: k for k, n in re.findall(r"(?m)^([0-9a-f]{40,64}) (refs/\S+)$", self.text("packed-refs"))
+        } | loose
         # A packed name becomes a path.
         return {name: key for name, key in refs.items() if key and not re.search(r"/\.|//|\0|/$", name)}
 
@@ -92,8 +96,6 @@ class SavedRepository:
 
     def fault(self, fs: Filesystem) -> str | None:
         """What the repository lacks, now that it is restored."""
-        from agentstated.git.objects import UnreadableError
-
         advice = "restore into a clone of the same repository, or run `git fetch --refetch` here"
         if fs.read(f"{self.folder}/HEAD", 1) is None:
             return "the session holds only what changed in this repository: restore it into a clone"
@@ -106,7 +108,7 @@ class SavedRepository:
             key for name, key in self.refs.items() if not name.startswith(("refs/tags/", "refs/remotes/"))
         }
         try:
-            missing = checkout.objects.first_missing({*tips, self.head("HEAD")} - {""})
+            missing = History(checkout.objects).first_missing({*tips, self.head("HEAD")} - {""})
         except UnreadableError:
             # Too large or too odd to judge, which is no sign of a fault.
             return None
