@@ -65,9 +65,13 @@ class SpoolError(Error):
 
 
 class EngineError(Error):
-    """Docker cannot be reached, or refused."""
+    """The container engine cannot be reached, or refused."""
 
     exit_code = Exit.ENGINE
+
+
+class RemovedError(EngineError):
+    """The container's files are gone, or about to go."""
 
 
 class DamagedError(Error):

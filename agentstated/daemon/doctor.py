@@ -21,7 +21,7 @@ from agentstated.units import format_size
 
 if TYPE_CHECKING:
     from agentstated.runtimes.container import Container
-    from agentstated.runtimes.docker.runtime import DockerRuntime
+    from agentstated.runtimes.base import Runtime
 
 INOTIFY = Path("/proc/sys/fs/inotify")
 # Below these, a large working directory is polled, or a burst of writes costs a rescan.
@@ -141,9 +141,9 @@ def _daemon(report: control.Message, settings: Settings) -> Check:
 
 def _engine(settings: Settings, followed: dict[str, control.Message]) -> Iterator[Check]:
     from agentstated.daemon.worker import is_wanted
-    from agentstated.runtimes.docker.runtime import DockerRuntime
+    from agentstated.runtimes.factory import open_runtime
 
-    with closing(DockerRuntime(config.host_id(settings))) as engine:
+    with closing(open_runtime(config.host_id(settings))) as engine:
         states = engine.containers(settings.only_label)
         live = [container for container, state in states.items() if state in ("running", "paused")]
         yield Check("engine", "ok", f"Docker {engine.version()}; running containers: {len(live)}")
@@ -162,7 +162,7 @@ def _engine(settings: Settings, followed: dict[str, control.Message]) -> Iterato
                 continue
 
 
-def _try_access(name: str, engine: "DockerRuntime", container: "Container", settings: Settings) -> Check:
+def _try_access(name: str, engine: "Runtime", container: "Container", settings: Settings) -> Check:
     """Exec access would run a shell in the container, so it is only ever inferred."""
     reason = "the access setting is exec"
     if settings.access != "exec":

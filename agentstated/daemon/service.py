@@ -23,7 +23,8 @@ from agentstated.daemon.maintenance import Maintenance, first_answer, probe
 from agentstated.daemon.supervisor import Supervisor
 from agentstated.errors import Error, Exit, RefusedError, StoreError, UsageError
 from agentstated.logs import log
-from agentstated.runtimes.docker.runtime import DockerRuntime
+from agentstated.agents.registry import is_agent_process
+from agentstated.runtimes.factory import open_runtime
 from agentstated.settings import MINUTE, Settings
 from agentstated.spool.destination import Destination
 from agentstated.state import directory
@@ -67,7 +68,7 @@ class Service:
             self._chores = Maintenance(self._pipeline)
             engine = None
             if not self._wait_for_engine:
-                engine = DockerRuntime(self._pipeline.host)
+                engine = open_runtime(self._pipeline.host, is_agent_process)
                 engine.version()
             self._chores.check_store()
             self._serve_metrics(self._settings)

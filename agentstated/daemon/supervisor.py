@@ -5,7 +5,7 @@ import gc
 import signal
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from agentstated import heap
 from agentstated.capture.options import CaptureOptions
@@ -13,18 +13,21 @@ from agentstated.daemon.start_restore import StartRestorer
 from agentstated.daemon.worker import Worker
 from agentstated.errors import Error
 from agentstated.logs import log
-from agentstated.runtimes.docker.runtime import DockerRuntime, Event, Events
+from agentstated.runtimes.base import Runtime
+from agentstated.agents.registry import is_agent_process
+from agentstated.runtimes.factory import open_runtime
+from agentstated.runtimes.events import Event, EventKind, Events
 from agentstated.spool.destination import Destination
 from agentstated.state import ledger
 
 _RECONNECT = 0.25
 _COMPARE_EVERY = 15.0
 _COLLECT_EVERY = 5.0
-_FREEZE_AND_THAW = (str(signal.SIGSTOP.value), str(signal.SIGCONT.value))
+_FREEZE_AND_THAW = (signal.SIGSTOP, signal.SIGCONT)
 
 
 class Supervisor:
-    def __init__(self, pipeline: Destination, engine: DockerRuntime | None) -> None:
+    def __init__(self, pipeline: Destination, engine: Runtime | None) -> None:
         """Without an engine, it waits for one."""
         self._pipeline, self._engine = pipeline, engine
         self._workers: dict[str, Worker] = {}
@@ -107,9 +110,9 @@ class Supervisor:
     def _listen(self) -> None:
         while not self._stopping.is_set():
             try:
-                engine = self._engine = self._engine or DockerRuntime(self._pipeline.host)
+                engine = self._engine = self._engine or open_runtime(self._pipeline.host, is_agent_process)
                 self.arrivals = self.arrivals or StartRestorer(self._pipeline, engine, self.settle)
-                with engine.events(self._pipeline.settings.only_label) as events:
+                with closing(engine.events(self._pipeline.settings.only_label)) as events:
                     self._events = events
                     running = self._compare()
                     self._adopted = running if self._adopted is None else self._adopted
@@ -130,9 +133,9 @@ class Supervisor:
         assert self.arrivals
         self.arrivals.notice(event)
         worker = self._worker(event.id)
-        if not (event.action == "kill" and event.labels.get("signal") in _FREEZE_AND_THAW):
-            worker.notify(event.action)
-        if event.action in ("create", "start", "destroy") or (event.action == "die" and not worker.follower):
+        if event.signal not in _FREEZE_AND_THAW:
+            worker.notify(event.kind)
+        if event.kind in (EventKind.CREATED, EventKind.STARTED, EventKind.REMOVED) or (event.kind is EventKind.EXITED and not worker.follower):
             worker.poke()
 
     def _worker(self, container: str) -> Worker:
@@ -164,7 +167,7 @@ class Supervisor:
             if not worker.running and (changed or not worker.settled or state == "stopped"):
                 worker.poke()
             elif worker.running and state in ("stopped", None) and changed and container in before:
-                worker.notify("die")
+                worker.notify(EventKind.EXITED)
         return [
             self._worker(container) for container, state in states.items() if state in ("running", "paused")
         ]

@@ -16,7 +16,9 @@ from agentstated.logs import log
 from agentstated.runtimes import runner_label
 from agentstated.runtimes.access import Access
 from agentstated.runtimes.container import Container
-from agentstated.runtimes.docker.runtime import DockerRuntime, RemovedError
+from agentstated.runtimes.base import Runtime
+from agentstated.runtimes.events import EventKind
+from agentstated.errors import RemovedError
 from agentstated.settings import Settings
 from agentstated.spool.destination import Destination
 from agentstated.state.ledger import Ledgers
@@ -37,7 +39,7 @@ def is_wanted(container: Container, settings: Settings) -> bool:
 
 class Worker:
     def __init__(
-        self, pipeline: Destination, engine: DockerRuntime, container: str, prepare: Callable[[Access], None]
+        self, pipeline: Destination, engine: Runtime, container: str, prepare: Callable[[Access], None]
     ) -> None:
         """`prepare` runs once a container is attached, and before it is captured."""
         self._pipeline, self._engine, self._prepare, self.id = pipeline, engine, prepare, container
@@ -77,14 +79,14 @@ class Worker:
                 )
                 self._thread.start()
 
-    def notify(self, action: str) -> None:
-        if action == "create":
+    def notify(self, kind: EventKind) -> None:
+        if kind is EventKind.CREATED:
             self._begun.clear()
-        elif action in ("start", "die", "destroy"):
+        elif kind in (EventKind.STARTED, EventKind.EXITED, EventKind.REMOVED):
             self._begun.set()
-        self._ran |= action in ("start", "die")
+        self._ran |= kind in (EventKind.STARTED, EventKind.EXITED)
         if access := self.access:
-            access.notify(action)
+            access.notify(kind)
 
     def stop(self, deadline: float) -> None:
         with self._lock:
@@ -155,11 +157,11 @@ class Worker:
                 raise
 
     def _await_start(self) -> Access | None:
-        if self._begun.is_set():
+        if self._begun.is_set() or not self._engine.early_attach:
             return None
         self.caught_up.set()
         try:
-            return self._engine.attach_at_start(self.id, self._pipeline.settings.access, self._begun)
+            return self._engine.early_attach(self.id, self._pipeline.settings.access, self._begun)
         finally:
             self._begun.set()
             self.caught_up.clear()

@@ -102,6 +102,10 @@ class Filesystem(ABC):
     def scan(self, path: str) -> dict[str, Stat] | None:
         """A folder's entries by name, or None where there is no folder (a symlink to one is none)."""
 
+    def scan_changed(self, path: str) -> dict[str, Stat] | None:
+        """As `scan`, but it may leave out what is still as the image has it. For a home, or /tmp."""
+        return self.scan(path)
+
     @abstractmethod
     def open(self, path: str) -> File:
         """Raises `FileNotFoundError` unless the path is a regular file."""

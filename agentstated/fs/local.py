@@ -4,7 +4,8 @@ import errno
 import fcntl
 import os
 import struct
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from functools import cache
 from itertools import islice
 from stat import S_ISREG
@@ -13,10 +14,10 @@ from typing import Self
 from agentstated.errors import NotFoundError, UsageError
 from agentstated.fs.base import MAX_ENTRIES, File, Filesystem, Stat, Write, too_many_entries
 from agentstated.fs.idmap import Owners
+from agentstated.fs.mappings import inodes_of, mapped_by
 from agentstated.fs.safe_open import NO_FOLDER, Handles, fd_path
-from agentstated.fs.search import search_folders
+from agentstated.fs.search import SearchScope, search_folders
 from agentstated.fs.symlinks import split
-from agentstated.runtimes.container import Container
 
 # O_NONBLOCK, or a lease on the file would hold the open for most of a minute.
 READ = os.O_RDONLY | os.O_NONBLOCK
@@ -58,13 +59,14 @@ class LocalFilesystem(Filesystem):
     # File times come from a clock that moves once a jiffy, which is 10 ms at most.
     tick_ns = 20_000_000
 
-    def __init__(self, root: int, container: Container | None = None, owners: Owners | None = None) -> None:
+    def __init__(self, root: int, scope: SearchScope | None = None, owners: Owners | None = None) -> None:
         """Takes over the `root` handle."""
         self.handles = Handles(root)
-        self._container = container
+        self._scope = scope or SearchScope()
         self._owners = owners
         self._read_flags = READ | os.O_NOATIME
         self._listed: dict[str, tuple[dict[str, int], int]] = {}
+        self._mapped: set[int] | None = None
 
     @classmethod
     def of_folder(cls, path: str | os.PathLike[str]) -> Self:
@@ -86,7 +88,7 @@ class LocalFilesystem(Filesystem):
 
     def forget(self) -> None:
         self.handles.forget()
-        self._listed = {}
+        self._listed, self._mapped = {}, None
 
     def resolve(self, path: str) -> str:
         return self.handles.resolve(path)
@@ -134,7 +136,17 @@ class LocalFilesystem(Filesystem):
         return LocalWriter(self.handles, self._owners).apply(steps)
 
     def search(self, name: str) -> list[str]:
-        return search_folders(name, self._searched, self._container)
+        return search_folders(name, self._searched, self._scope)
+
+    def mapped_inodes(self) -> Collection[int] | None:
+        """Those of the host's processes that this user may look into."""
+        if self._mapped is None:
+            mapped: set[tuple[int, str]] = set()
+            for pid in filter(str.isdigit, os.listdir("/proc")):
+                with suppress(PermissionError):
+                    mapped |= mapped_by(pid)
+            self._mapped = inodes_of(mapped, lambda path: os.lstat(path).st_ino)
+        return self._mapped
 
     def _confirm(self, path: str) -> None:
         """Raise `EngineError` if what was just found missing here may have gone with the root itself."""

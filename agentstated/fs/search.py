@@ -1,10 +1,10 @@
 """A bounded hunt for new folders of one name, for state that no setting points to."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from agentstated.fs.symlinks import join
-from agentstated.runtimes.container import Container
 
 MAX_DEPTH = 7
 BIND_DEPTH = 2
@@ -22,22 +22,27 @@ CLOCK_SLACK_NS = 20_000_000
 Subfolders = Callable[[str, int], tuple[dict[str, int], int]]
 
 
+class SearchScope(NamedTuple):
+    # Folders made since this time are new.
+    since_ns: int = 0
+    # By mount point, whether it is a folder of the host.
+    mounts: Mapping[str, bool] = {}
+
+
 def worth_searching(path: str) -> bool:
     parts = path.split("/")[1:]
     return len(parts) <= MAX_DEPTH and f"/{parts[0]}" not in SKIPPED_PATHS and SKIPPED_NAMES.isdisjoint(parts)
 
 
-def search_folders(name: str, subfolders: Subfolders, container: Container | None) -> list[str]:
-    """Breadth first, so that the bounds cut off the deepest places. Without a container, all is new."""
-    since = container.created_ns - CLOCK_SLACK_NS if container else 0
-    mounts = {mount.path: mount for mount in container.mounts} if container else {}
-    queue = deque([("/", 0), *((path, 0) for path in mounts)])
+def search_folders(name: str, subfolders: Subfolders, scope: SearchScope) -> list[str]:
+    """Breadth first, so that the bounds cut off the deepest places."""
+    since, mounts = scope.since_ns - CLOCK_SLACK_NS, scope.mounts
+    queue: deque[tuple[str, int, str | None]] = deque([("/", 0, None), *((path, 0, path) for path in mounts)])
     found, entries = [], 0
     for _ in range(MAX_FOLDERS):
         if not queue or entries > MAX_ENTRIES:
             break
-        folder, depth = queue.popleft()
-        mount = container.mount_of(folder) if container else None
+        folder, depth, mount = queue.popleft()
         children, seen = subfolders(folder, MAX_ENTRIES_EACH)
         entries += seen
         for child, ctime_ns in children.items():
@@ -46,10 +51,10 @@ def search_folders(name: str, subfolders: Subfolders, container: Container | Non
                 found.append(path)
             if path in mounts or path in SKIPPED_PATHS or child in SKIPPED_NAMES:
                 continue
-            if mount and mount.type == "bind":
+            if mount and mounts[mount]:
                 descend = depth + 1 < BIND_DEPTH
             else:
                 descend = depth + 1 < MAX_DEPTH and (new or mount is not None or depth < OLD_DEPTH)
             if descend:
-                queue.append((path, depth + 1))
+                queue.append((path, depth + 1, mount))
     return sorted(found)

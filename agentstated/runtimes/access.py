@@ -7,6 +7,7 @@ from typing import Literal, Self
 
 from agentstated.fs.base import Filesystem
 from agentstated.runtimes.container import Container
+from agentstated.runtimes.events import EventKind
 
 
 @dataclass
@@ -23,11 +24,23 @@ class Activity:
     ended: bool = False
 
 
+class FetchedImage(Filesystem):
+    """An image that is read through the engine, which keeps something open for it."""
+
+    @abstractmethod
+    def close_if_idle(self) -> float | None:
+        """It opens again at its next use. Returns the monotonic time at which to ask again, if it is open."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
 class Access(ABC):
     """Used by one thread, except `wake` and `notify`."""
 
     container: Container
     filesystem: Filesystem
+    # A word for `status`. Code asks for the capabilities below instead.
     way: Literal["direct", "exec"]
     # Why this way was chosen, for `status` and `doctor`.
     reason: str
@@ -61,8 +74,8 @@ class Access(ABC):
         """Make the current or next `wait` return."""
 
     @abstractmethod
-    def notify(self, action: str) -> None:
-        """Pass on the container's Docker event, such as `exec_start`, `kill` or `die`."""
+    def notify(self, kind: EventKind) -> None:
+        """Pass on what the engine has reported of the container."""
 
     def found_state(self) -> None:  # noqa: B027
         """The container shows agent state. Until this is called, nothing is run inside it."""
@@ -71,6 +84,7 @@ class Access(ABC):
         """The container's image, read-only and with nothing mounted on it. None if it cannot be read.
 
         It is opened at the first call, stays readable after the container's end, and is closed with this.
+        Its reads raise `EngineError` if the image turns out to be gone.
         """
         return None
 

@@ -1,8 +1,19 @@
 """What is known about a container, apart from its files."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
+
+State = Literal["created", "running", "paused", "stopped"]
+
+
+def short_id(container: str) -> str:
+    return container[:12]
+
+
+def environment(entries: Iterable[str] | None) -> dict[str, str]:
+    """From NAME=VALUE entries."""
+    return {name: value for name, _, value in (entry.partition("=") for entry in entries or ()) if name}
 
 
 @dataclass(frozen=True)
@@ -29,13 +40,13 @@ class Workspace:
 
 @dataclass(frozen=True)
 class Container:
-    """A container as Docker last described it, or a folder that stands in for one."""
+    """A container as its engine last described it, or a folder that stands in for one."""
 
     id: str
     name: str
     workspace: Workspace
     image: str = ""
-    state: Literal["created", "running", "paused", "stopped"] = "stopped"
+    state: State = "stopped"
     pid: int = 0
     user: str = ""
     workdir: str = "/"
@@ -52,6 +63,16 @@ class Container:
     read_only: bool = False
     runtime: str = ""
     image_id: str = ""
+    # The folders of its image's layers, topmost first, where the engine reports them.
+    layers: tuple[str, ...] = field(default=(), repr=False)
+
+    @property
+    def short_id(self) -> str:
+        return short_id(self.id)
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in ("running", "paused")
 
     @property
     def is_folder(self) -> bool:

@@ -7,6 +7,7 @@ from blake3 import blake3
 from agentstated.fs.local import LocalFilesystem
 from agentstated.runtimes.access import Access, Activity
 from agentstated.runtimes.container import Container, Workspace
+from agentstated.runtimes.events import EventKind
 from agentstated.runtimes.workspace import derived
 
 
@@ -42,7 +43,7 @@ class FolderAccess(Access):
     def wake(self) -> None:
         pass
 
-    def notify(self, action: str) -> None:
+    def notify(self, kind: EventKind) -> None:
         pass
 
     def release(self) -> None:

@@ -16,9 +16,11 @@ from typing import IO, Any
 from docker.errors import create_api_error_from_http_exception
 from requests import HTTPError
 
+from agentstated.errors import RemovedError
 from agentstated.fs.base import Stat
 from agentstated.fs.symlinks import split
-from agentstated.runtimes.docker.client import BROKEN, TIMEOUT, Api, RejectedError, RemovedError
+from agentstated.runtimes.container import short_id
+from agentstated.runtimes.docker.client import BROKEN, TIMEOUT, Api, RejectedError
 from agentstated.runtimes.docker.inspect import nanoseconds
 
 LISTING_TIMEOUT = 20.0
@@ -57,7 +59,6 @@ class _Timed:
 class ArchiveApi:
     def __init__(self, api: Api, container: str) -> None:
         self._api, self._container = api, container
-        self._url = api.url(f"/containers/{container}/archive")
         self._download = ExitStack()
         self._settled_at = 0.0
         self._cursor: tuple[str, IO[bytes]] | None = None
@@ -126,6 +127,9 @@ class ArchiveApi:
         self.rest()
         time.sleep(max(self._settled_at - time.monotonic(), 0))
 
+    def _before_mounting(self) -> None:
+        self._api.before_mounting(self._container)
+
     def _loops(self, path: str) -> bool:
         """Docker fails on a symlink that leads in a circle, and only a GET says why."""
         try:
@@ -162,14 +166,15 @@ class ArchiveApi:
         self, method: str, path: str, body: IO[bytes] | None = None, *, over_folder: bool = False
     ) -> Iterator[Any]:
         self._settle()
-        self._api.before_mounting(self._container)
+        self._before_mounting()
+        url = self._api.url(f"/containers/{self._container}/archive")
         query = {"path": os.fsencode(path), "noOverwriteDirNonDir": json.dumps(not over_folder)}
         headers = {"Accept-Encoding": "identity"}
         try:
             with (
                 self._api.calling("copy files") as client,
                 client.request(
-                    method, self._url, params=query, data=body, headers=headers, stream=True, timeout=TIMEOUT
+                    method, url, params=query, data=body, headers=headers, stream=True, timeout=TIMEOUT
                 ) as response,
             ):
                 try:
@@ -180,6 +185,6 @@ class ArchiveApi:
         except RejectedError as error:
             # A missing path and a missing container get the same status.
             if not self._api.is_whole(self._container):
-                raise RemovedError(f"container {self._container[:12]} has been removed") from None
+                raise RemovedError(f"container {short_id(self._container)} has been removed") from None
             code = errno.ENOENT if response.status_code == 404 else errno.EIO
             raise OSError(code, error.explanation, path) from None

@@ -1,12 +1,16 @@
 """A container's files through the archive calls alone."""
 
 import errno
+import os
 import stat
 import tarfile
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from posixpath import normpath
 from typing import IO
+
+from blake3 import blake3
 
 from agentstated.fs.base import MAX_ENTRIES, File, Filesystem, Stat, Write, too_many_entries
 from agentstated.fs.search import SKIPPED_PATHS, worth_searching
@@ -56,9 +60,9 @@ class ArchiveFilesystem(Filesystem):
 
     tick_ns = 1_000_000_000
 
-    def __init__(self, api: Api, container: Container) -> None:
+    def __init__(self, api: Api, container: Container, archive: ArchiveApi | None = None) -> None:
         self._api, self._container = api, container
-        self._copies = ArchiveApi(api, container.id)
+        self._archive = archive or ArchiveApi(api, container.id)
         # Whether its tmpfs mounts hold, or held, files that we would be wrong to call missing.
         self.tmpfs_matters = container.state == "stopped"
         self._stats: dict[str, Stat | None] = {}
@@ -69,9 +73,13 @@ class ArchiveFilesystem(Filesystem):
         self._changes: dict[str, int] | None = None
 
     def forget(self) -> None:
-        self._copies.rest()
-        self._stats, self._listings, self._targets, self._contents = {}, {}, {}, {}
-        self._room, self._batches, self._changes = CACHE_BYTES, Batches(CACHE_BYTES), None
+        self._archive.rest()
+        self._stats, self._listings, self._targets = {}, {}, {}
+        self._batches, self._changes = Batches(CACHE_BYTES), None
+        self._forget_contents()
+
+    def _forget_contents(self) -> None:
+        self._contents, self._room = {}, CACHE_BYTES
 
     def on_tmpfs(self, path: str) -> bool:
         mount = self._container.mount_of(path)
@@ -98,6 +106,15 @@ class ArchiveFilesystem(Filesystem):
         if found is None or not stat.S_ISDIR(found.mode) or off_limits(path := self.real(path)):
             return None
         return dict(self._listings[path]) if path in self._listings else self._list(path)
+
+    def scan_changed(self, path: str) -> dict[str, Stat] | None:
+        """A full listing means downloading the tree, so the engine's list of changes serves instead."""
+        found = self.stat(path)
+        if found is None or not stat.S_ISDIR(found.mode) or off_limits(path := self.real(path)):
+            return None
+        if path in self._listings or self._container.mount_of(path) or self.on_tmpfs(path):
+            return self.scan(path)
+        return self._list_changes(path)
 
     def readlink(self, path: str) -> str:
         found = self.stat(path)
@@ -131,7 +148,7 @@ class ArchiveFilesystem(Filesystem):
         return None
 
     def unpack(self, folder: str, archive: IO[bytes], size: int) -> None:
-        self._copies.put(folder, archive)
+        self._archive.put(folder, archive)
 
     def can_rename_in(self, folder: str) -> bool:
         return False
@@ -144,7 +161,7 @@ class ArchiveFilesystem(Filesystem):
         """A hint that many of this folder's entries are about to be looked up."""
 
     def remove(self, path: str, found: Stat) -> None:
-        self._copies.remove(path, is_folder=stat.S_ISDIR(found.mode))
+        self._archive.remove(path, is_folder=stat.S_ISDIR(found.mode))
         self._stats[path] = None
 
     def search(self, name: str) -> list[str]:
@@ -198,12 +215,12 @@ class ArchiveFilesystem(Filesystem):
     def _stat(self, path: str) -> Stat | None:
         if self._hidden(path):
             return None
-        found = self._copies.head(path)
+        found = self._archive.head(path)
         return found and self._dated(path, found)
 
     def _changed(self) -> dict[str, int]:
         if self._changes is None:
-            self._changes = self._copies.changes()
+            self._changes = self._archive.changes()
         return self._changes
 
     def _dated(self, path: str, found: Stat) -> Stat:
@@ -223,14 +240,10 @@ class ArchiveFilesystem(Filesystem):
     def _list(self, path: str) -> dict[str, Stat] | None:
         if self._hidden(path):
             return None
-        is_wide = path.count("/") == 1 or split(path)[0] == "/home"
-        if is_wide and not self._container.mount_of(path):
-            return self._list_changes(path)
         self._load_tree(path, ())
         return dict(self._listings[path]) if path in self._listings else None
 
     def _list_changes(self, folder: str) -> dict[str, Stat]:
-        """Listing means downloading the tree, so a top folder or a home shows only what changed."""
         paths = [path for path, kind in self._changed().items() if kind != DELETED]
         paths += [mount.path for mount in self._container.mounts if mount.type != "tmpfs"]
         prefix = join(folder, "")
@@ -248,22 +261,20 @@ class ArchiveFilesystem(Filesystem):
             self._changed()
         listings: dict[str, dict[str, Stat]] = {}
         base = split(top)[0]
-        with self._copies.get(top) as tar:
+        # By the first name of each file that has several, the others.
+        links: dict[str, list[str]] = {}
+        with self._archive.get(top) as tar:
             for count, member in enumerate(tar):
                 if count > MAX_ENTRIES:
                     raise too_many_entries(top)
-                parent, name = split(path := join(base, member.name))
+                parent, name = split(path := normpath(join(base, member.name.lstrip("/"))))
+                if member.islnk():
+                    links.setdefault(join(base, member.linkname), []).append(path)
                 if path != top:
                     self._batches.saw(parent, member.size)
                     if parent not in listings:
                         continue
                 found = self._dated(path, stat_of(member))
-                if member.islnk():
-                    first, first_name = split(join(base, member.linkname))
-                    if (twin := listings.get(first, {}).get(first_name)) is None:
-                        # Its twin was skipped, so only the download of `open` can tell its size.
-                        twin = found
-                    found = found._replace(size=twin.size)
                 if path != top:
                     listings[parent][name] = self._stats[path] = found
                 if member.isdir() and (path == top or name not in skip) and not self.on_tmpfs(path):
@@ -272,7 +283,20 @@ class ArchiveFilesystem(Filesystem):
                     self._targets[path] = member.linkname
                 elif member.isreg() and member.size <= min(SMALL_FILE, self._room):
                     self._keep(path, tar, member)
+        for first, others in links.items():
+            self._link(listings, first, others)
         self._listings |= listings
+
+    def _link(self, listings: dict[str, dict[str, Stat]], first: str, others: list[str]) -> None:
+        """A tar has no inodes, and gives only the first name of a file its size."""
+        folder, name = split(first)
+        if found := listings.get(folder, {}).get(name) or self._archive.head(first):
+            inode = int.from_bytes(blake3(os.fsencode(first)).digest(7)) | 1 << 56
+            for path in (first, *others):
+                folder, name = split(path)
+                if entry := listings.get(folder, {}).get(name):
+                    linked = entry._replace(size=found.size, inode=inode, links=1 + len(others))
+                    listings[folder][name] = self._stats[path] = linked
 
     def _keep(self, path: str, tar: tarfile.TarFile, member: tarfile.TarInfo) -> None:
         if source := tar.extractfile(member):
@@ -281,7 +305,7 @@ class ArchiveFilesystem(Filesystem):
 
     def _read_link(self, path: str) -> str:
         self._hidden(path)
-        with self._copies.get(path) as tar:
+        with self._archive.get(path) as tar:
             if (member := tar.next()) is None or not member.issym():
                 raise OSError(errno.EINVAL, "not a symbolic link", path)
             return member.linkname
@@ -289,7 +313,7 @@ class ArchiveFilesystem(Filesystem):
     def _download(self, folder: str, wanted: set[str]) -> None:
         """What does not come, or has changed since it was listed, is left to a call of its own."""
         self._contents = {}
-        with suppress(OSError), self._copies.get(folder) as tar:
+        with suppress(OSError), self._archive.get(folder) as tar:
             for member in tar:
                 if (path := join(split(folder)[0], member.name)) in wanted:
                     wanted.remove(path)
@@ -305,11 +329,11 @@ class ArchiveFilesystem(Filesystem):
             self._download(*batch)
             if path in self._contents:
                 return self.open(path)
-        with self._copies.get(path) as tar:
+        with self._archive.get(path) as tar:
             if (member := tar.next()) is None or not member.isreg():
                 raise FileNotFoundError(errno.ENOENT, "not a regular file", path)
-            found = stat_of(member)._replace(ctime_ns=found.ctime_ns)
+            found = stat_of(member)._replace(ctime_ns=found.ctime_ns, inode=found.inode, links=found.links)
             if member.size <= SMALL_FILE and (source := tar.extractfile(member)):
                 content = source.read()
                 return FetchedFile(found, lambda offset, _: content[offset:])
-        return FetchedFile(found, partial(self._copies.read, path), self._copies.rest)
+        return FetchedFile(found, partial(self._archive.read, path), self._archive.rest)

@@ -11,17 +11,15 @@ import requests
 import urllib3
 from docker.errors import APIError, DockerException, NotFound
 
-from agentstated.errors import EngineError, NotFoundError
+from agentstated.errors import EngineError, NotFoundError, RemovedError
 
 TIMEOUT = 60
 # Every command that we run in a container carries this word, so that its events can be told from others.
 OWN_EXEC = "agentstated-session"
+# How the name of each container that we make for ourselves begins. Listings and events leave those out.
+OWN_CONTAINER = "agentstated-image-"
 DELETED = 2
 BROKEN = (DockerException, requests.RequestException, urllib3.exceptions.HTTPError, HTTPException)
-
-
-class RemovedError(EngineError):
-    """The container's files are gone, or about to go."""
 
 
 class RejectedError(EngineError):
@@ -71,10 +69,13 @@ class Api:
     def url(self, path: str) -> str:
         return f"{self.client.base_url}/v{self.client.api_version}{path}"
 
-    def statuses(self, **filters: str) -> dict[str, str]:
-        """Unlike `inspect`, this never waits for a container's lock."""
+    def listing(self, **filters: str) -> list[dict[str, Any]]:
+        """Docker answers this without waiting for a container's lock, unlike `inspect`."""
         with self.calling("list containers") as client:
-            return {found["Id"]: found["State"] for found in client.containers(all=True, filters=filters)}
+            return list(client.containers(all=True, filters=filters))
+
+    def statuses(self, **filters: str) -> dict[str, str]:
+        return {found["Id"]: found["State"] for found in self.listing(**filters)}
 
     def is_whole(self, container: str) -> bool:
         """Whether none of its files has been removed yet: Docker publishes "removing" before it begins."""
@@ -102,12 +103,6 @@ class Api:
         self.before_mounting(container)
         with self.calling("compare a container with its image", container) as client:
             return {change["Path"]: change["Kind"] for change in client.diff(container) or ()}
-
-    def deleted(self, container: str) -> list[str] | None:
-        try:
-            return [path for path, kind in self.changes(container).items() if kind == DELETED]
-        except (EngineError, NotFoundError):
-            return None
 
     def top(self, container: str) -> list[dict[str, str]]:
         """Its processes as the engine's `ps` shows them; none if it is not running."""

@@ -3,30 +3,43 @@
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Self
+from typing import Any
 
 from agentstated.errors import EngineError
-from agentstated.runtimes.docker.client import BROKEN, OWN_EXEC, Api
+from agentstated.runtimes.docker.client import BROKEN, OWN_CONTAINER, OWN_EXEC, Api
 from agentstated.runtimes.docker.inspect import nanoseconds
+from agentstated.runtimes.events import Event, EventKind
 
-ACTIONS = "create start restart pause unpause rename kill oom die stop destroy exec_start"
+KINDS = {
+    "create": EventKind.CREATED,
+    "start": EventKind.STARTED,
+    "exec_start": EventKind.EXEC,
+    "kill": EventKind.STOPPING,
+    "oom": EventKind.STOPPING,
+    "pause": EventKind.PAUSED,
+    "unpause": EventKind.UNPAUSED,
+    "die": EventKind.EXITED,
+    "destroy": EventKind.REMOVED,
+    # Podman's words.
+    "exec": EventKind.EXEC,
+    "died": EventKind.EXITED,
+    "remove": EventKind.REMOVED,
+}
 
 
-@dataclass(frozen=True)
-class Event:
-    id: str
-    action: str
-    time_ns: int
-    # All of the container's labels, its image's too, mixed with details such as `name` and `signal`.
-    labels: Mapping[str, str]
+def event_of(found: Mapping[str, Any]) -> Event | None:
+    """None for what is of no interest, such as our own commands and containers."""
+    action, _, command = found["Action"].partition(": ")
+    details = found["Actor"].get("Attributes") or {}
+    if action not in KINDS or OWN_EXEC in command or details.get("name", "").startswith(OWN_CONTAINER):
+        return None
+    signal = details.get("signal", "") if action == "kill" else ""
+    return Event(found["Actor"]["ID"], KINDS[action], details, int(signal) if signal.isdecimal() else 0)
 
 
-class Events(Iterator[Event]):
-    """Ends when it is closed, which any thread may do. Raises `EngineError` if it breaks."""
-
+class DockerEvents:
     def __init__(self, api: Api, label: str | None) -> None:
-        filters = {"type": ["container"], "event": ACTIONS.split()} | ({"label": [label]} if label else {})
+        filters = {"type": ["container"], "event": list(KINDS)} | ({"label": [label]} if label else {})
         self._address = api.address
         self._closed = False
         with api.calling("report events") as client:
@@ -35,25 +48,14 @@ class Events(Iterator[Event]):
             since = f"{now // 10**9}.{now % 10**9:09}"
             self._stream = client.events(since=since, filters=filters, decode=True)
 
-    def __next__(self) -> Event:
+    def __iter__(self) -> Iterator[Event]:
         with suppress(*BROKEN, ValueError, AttributeError):
-            for found in self._stream:
-                action, _, command = found["Action"].partition(": ")
-                if OWN_EXEC not in command:
-                    actor = found["Actor"]
-                    return Event(actor["ID"], action, found["timeNano"], actor.get("Attributes") or {})
-        if self._closed:
-            raise StopIteration
-        raise EngineError(f"Docker at {self._address} stopped sending events: check that it is running")
+            yield from filter(None, map(event_of, self._stream))
+        if not self._closed:
+            raise EngineError(f"Docker at {self._address} stopped sending events: check that it is running")
 
     def close(self) -> None:
         self._closed = True
         # The library reaches into a response that the reading thread may be tearing down.
         with suppress(*BROKEN, OSError, AttributeError):
             self._stream.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

@@ -5,9 +5,11 @@ import time
 
 from docker.errors import NotFound
 
-from agentstated.agents.claude.processes import is_agent
 from agentstated.errors import EngineError
 from agentstated.runtimes.access import Access, Activity
+from agentstated.runtimes.base import IsAgent
+from agentstated.runtimes.events import EventKind
+from agentstated.runtimes.docker.image_fs import ImageFilesystem
 from agentstated.runtimes.container import Container
 from agentstated.runtimes.docker.client import Api
 from agentstated.runtimes.docker.exec_fs import ExecFilesystem
@@ -26,12 +28,13 @@ class ExecAccess(Access):
     quiet_period = 2.5
     filesystem: ExecFilesystem
 
-    def __init__(self, api: Api, container: Container, reason: str) -> None:
+    def __init__(self, api: Api, container: Container, reason: str, is_agent: IsAgent) -> None:
         self.container, self.reason = container, reason
         self.filesystem = ExecFilesystem(api, container)
-        self._api = api
+        self._api, self._is_agent = api, is_agent
+        self._image = ImageFilesystem(api, container)
         self._changed = threading.Condition()
-        self._was_live = container.state in ("running", "paused")
+        self._was_live = container.is_live
         self._has_tmpfs = any(mount.type == "tmpfs" and mount.writable for mount in container.mounts)
         self._ended = not self._was_live
         self._has_state = self._woken = self._urgent = False
@@ -54,6 +57,7 @@ class ExecAccess(Access):
         """Everything is polled."""
 
     def wait(self, timeout: float | None) -> Activity:
+        self._image.close_if_idle()
         with self._changed:
             due = self._polled + self._interval() - time.monotonic()
             signalled = self._changed.wait_for(
@@ -69,6 +73,7 @@ class ExecAccess(Access):
             self._look_for_agent()
         if self._ended:
             self.filesystem.halt()
+            self.filesystem.ended = True
             return Activity(everything=True, ended=True)
         if not (polling and (self._has_state or self._polled - self._looked >= self._idle_pause)):
             return Activity()
@@ -80,28 +85,28 @@ class ExecAccess(Access):
             self._woken = True
             self._changed.notify()
 
-    def notify(self, action: str) -> None:
-        if action in ("kill", "oom", "die"):
+    def notify(self, kind: EventKind) -> None:
+        if kind in (EventKind.STOPPING, EventKind.EXITED):
             self.filesystem.stand_back()
-        if action in ("pause", "die", "destroy"):
+        if kind in (EventKind.PAUSED, EventKind.EXITED, EventKind.REMOVED):
             self.filesystem.halt()
-        # A `die` may be that of an earlier run, so the poll that it brings on decides.
-        if action in ("exec_start", "kill", "unpause", "die", "destroy"):
+        # An exit may be that of an earlier run, so the poll that it brings on decides.
+        if kind not in (EventKind.CREATED, EventKind.STARTED, EventKind.PAUSED):
             with self._changed:
                 self._urgent = True
-                if action == "exec_start":
+                if kind is EventKind.EXEC:
                     self._idle_pause = 0
-                elif action == "kill":
+                elif kind is EventKind.STOPPING:
                     self._ending_until = time.monotonic() + ENDING_FOR
-                self._ended = self._ended or action == "destroy"
+                self._ended = self._ended or kind is EventKind.REMOVED
                 self._changed.notify()
 
     def found_state(self) -> None:
         self._has_state = True
         self.filesystem.allow_exec()
 
-    def deleted_from_image(self) -> list[str]:
-        return self._api.deleted(self.container.id) or []
+    def image(self) -> ImageFilesystem:
+        return self._image
 
     def release(self) -> str | None:
         try:
@@ -115,6 +120,7 @@ class ExecAccess(Access):
 
     def close(self) -> None:
         self.filesystem.close()
+        self._image.close()
 
     def _interval(self) -> float:
         if not self._has_state:
@@ -137,5 +143,5 @@ class ExecAccess(Access):
         """Its process stands for state that the archive calls cannot find: on a tmpfs, or somewhere odd."""
         if self._has_state or self._ended:
             return
-        if any(is_agent(process.argv) for process in self.filesystem.processes()):
+        if any(self._is_agent(process.argv) for process in self.filesystem.processes()):
             self.found_state()

@@ -11,13 +11,14 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import IO
 
-from agentstated.errors import NotFoundError
+from agentstated.errors import NotFoundError, RemovedError
 from agentstated.fs.base import File, Process, Stat, Write
+from agentstated.fs.mappings import inodes_of
 from agentstated.fs.search import BIND_DEPTH, MAX_DEPTH, worth_searching
 from agentstated.fs.symlinks import split
 from agentstated.runtimes.container import Container
 from agentstated.runtimes.docker.archive_fs import SMALL_FILE, ArchiveFilesystem, FetchedFile
-from agentstated.runtimes.docker.client import Api, RemovedError
+from agentstated.runtimes.docker.client import Api
 from agentstated.runtimes.docker.exec_processes import ExecProcesses
 from agentstated.runtimes.docker.exec_shell import MAX_COMMAND, Answer, NoShellError, Shell, ShellLostError
 
@@ -27,9 +28,9 @@ MAX_LISTING = 64 << 20
 MAX_FAILED_STARTS = 3
 TOP_LASTS = 0.5
 # A name may hold anything but two slashes in a row, so those end a record.
-FORMAT = "%f %s %i %u %g %Y %y %Z %z %n//"
+FORMAT = "%f %s %i %u %g %h %b %Y %y %Z %z %n//"
 TIME = rb"(-?\d+) \S+ [\d:]+(?:\.(\d{9}))?(?: [-+]\d{4})? "
-RECORD = re.compile(rb"([0-9a-f]+) (\d+) (\d+) (\d+) (\d+) " + TIME + TIME + rb"(/.*?)//\n", re.DOTALL)
+RECORD = re.compile(rb"([0-9a-f]+) (\d+) (\d+) (\d+) (\d+) (\d+) (\d+) " + TIME + TIME + rb"(/.*?)//\n", re.DOTALL)
 FAILURE = re.compile(r": (?!No such file|Not a directory)([A-Z][\w /]+)$", re.MULTILINE)
 READ = '[ -f "$1" ] && [ "$(stat -c %i "$1")" = "$2" ] && dd if="$1" bs=4096 skip="$3" count="$4"'
 # With a folder of staged files, and where they go. Only what was unpacked in full is moved.
@@ -41,13 +42,17 @@ moved=$?; rm -rf "$1"; exit $moved
 
 def _records(output: bytes) -> dict[str, Stat]:
     found = {}
-    for mode, size, inode, uid, gid, mtime, mtime_ns, ctime, ctime_ns, name in RECORD.findall(output):
+    for mode, *numbers, mtime, mtime_ns, ctime, ctime_ns, name in RECORD.findall(output):
+        size, inode, uid, gid, links, blocks = map(int, numbers)
         # Rounded up where only seconds are known, so that a new file never seems older than its container.
         times = (
             int(mtime) * 10**9 + int(mtime_ns or 0),
             int(ctime) * 10**9 + (int(ctime_ns or 0) or 10**9 - 1),
         )
-        found[os.fsdecode(name)] = Stat(int(mode, 16), int(size), *times, int(inode), int(uid), int(gid))
+        entry = Stat(int(mode, 16), size, *times, inode, uid, gid)
+        if stat.S_ISREG(entry.mode):
+            entry = entry._replace(links=links, sparse=blocks * 512 + BLOCK <= size)
+        found[os.fsdecode(name)] = entry
     return found
 
 
@@ -64,6 +69,8 @@ class ExecFilesystem(ArchiveFilesystem):
     def __init__(self, api: Api, container: Container) -> None:
         super().__init__(api, container)
         self.running = container.state == "running"
+        self.ended = not container.is_live
+        self._mapped: set[int] | None = None
         self._allowed = self._lost = False
         self._failed_starts = 0
         self._shell: Shell | None = None
@@ -74,7 +81,7 @@ class ExecFilesystem(ArchiveFilesystem):
         self._renames: dict[str, bool] = {}
 
     def allow_exec(self) -> None:
-        if not self._allowed and self._container.state in ("running", "paused"):
+        if not self._allowed and self._container.is_live:
             self._allowed = self.tmpfs_matters = True
             self.forget()
 
@@ -83,7 +90,7 @@ class ExecFilesystem(ArchiveFilesystem):
         return self._shell is not None
 
     def stand_back(self) -> None:
-        self._copies.stand_back()
+        self._archive.stand_back()
 
     def halt(self) -> None:
         """From any thread: the container is paused or has ended."""
@@ -93,7 +100,7 @@ class ExecFilesystem(ArchiveFilesystem):
             shell.interrupt()
 
     def close(self) -> None:
-        self._copies.rest()
+        self._archive.rest()
         self._processes.close()
         if self._shell:
             self._shell.close()
@@ -101,6 +108,7 @@ class ExecFilesystem(ArchiveFilesystem):
 
     def forget(self) -> None:
         super().forget()
+        self._mapped = None
         self._lost, self._expected, self._places, self._renames = False, [], {}, {}
 
     def write(self, steps: Iterable[Write]) -> list[tuple[str, str]]:
@@ -172,6 +180,16 @@ class ExecFilesystem(ArchiveFilesystem):
             found = [Process(0, 0, tuple(row.get("CMD", "").split(" ")), {}, None) for row in rows]
             self._top = time.monotonic() + TOP_LASTS, found
         return self._top[1]
+
+    def mapped_inodes(self) -> Collection[int] | None:
+        if self.ended:
+            return set()
+        if self._mapped is None and (mapped := self._processes.mapped(self._run)) is not None:
+            self._mapped = inodes_of(mapped, lambda path: found.inode if (found := self.stat(path)) else 0)
+        return self._mapped
+
+    def scan_changed(self, path: str) -> dict[str, Stat] | None:
+        return self.scan(path) if self._session() else super().scan_changed(path)
 
     def pid_namespace(self) -> int | None:
         answer = self._run(["readlink", "/proc/self/ns/pid"])
@@ -251,7 +269,7 @@ class ExecFilesystem(ArchiveFilesystem):
             if path in self._contents:
                 return self.open(path)
         return FetchedFile(
-            found, lambda offset, size: self._fetch(path, found, offset, size), self._copies.rest
+            found, lambda offset, size: self._fetch(path, found, offset, size), self._archive.rest
         )
 
     def _fetch_batch(self, first: int) -> None:
@@ -283,7 +301,7 @@ class ExecFilesystem(ArchiveFilesystem):
         )
         if answer is None:
             self._hidden(path)
-            return self._copies.read(path, offset, size)
+            return self._archive.read(path, offset, size)
         if not answer.ok:
             raise OSError(errno.EIO, "it was replaced while being read, or cannot be read", path)
         return answer.output[lead:]

@@ -11,9 +11,10 @@ from functools import partial
 
 from agentstated.errors import NotFoundError
 from agentstated.fs.base import Process
+from agentstated.fs.mappings import mapped_files
+from agentstated.runtimes.container import environment
 from agentstated.runtimes.docker.client import OWN_EXEC, Api
 from agentstated.runtimes.docker.exec_shell import Answer, Shell, ShellLostError
-from agentstated.runtimes.docker.inspect import environment
 
 MAX_USERS = 4
 MAX_OUTPUT = 64 << 20
@@ -25,6 +26,13 @@ cd /proc; for p in $3; do
   head -c 65536 $p/cmdline; printf %s "$2"; head -c 262144 $p/environ
 done 2>/dev/null
 """
+# With the pids or a pattern for them. A process that this user may not read is named, with its owner.
+MAPPINGS = """
+cd /proc; for p in $1; do
+  grep -e ' rw.s ' $p/maps || [ $? = 1 ] || stat -c 'closed %u:%g %n' $p
+done 2>/dev/null
+"""
+CLOSED = re.compile(r"^closed (\d{1,10}:\d{1,10}) (\d{1,10})$", re.MULTILINE)
 
 Run = Callable[[Sequence[str], int], Answer | None]
 
@@ -68,6 +76,22 @@ class ExecProcesses:
                 known |= {process.pid: process for _, process in described}
         self._known = known
         return [known.get(process.pid, process) for _, process in listed]
+
+    def mapped(self, run: Run) -> set[tuple[int, str]] | None:
+        """The files that are mapped for writing. None unless every process could be read."""
+        if (answer := run(["sh", "-c", MAPPINGS, OWN_EXEC, "[0-9]*"], MAX_OUTPUT)) is None:
+            return None
+        mapped, closed = mapped_files(answer.output), dict[str, list[str]]()
+        for user, pid in CLOSED.findall(os.fsdecode(answer.output)):
+            closed.setdefault(user, []).append(pid)
+        if len(closed) > MAX_USERS:
+            return None
+        for user, pids in closed.items():
+            answer = self._run_as(user, ["sh", "-c", MAPPINGS, OWN_EXEC, " ".join(pids)], MAX_OUTPUT)
+            if answer is None or len(pids) > MAX_PIDS or CLOSED.search(os.fsdecode(answer.output)):
+                return None
+            mapped |= mapped_files(answer.output)
+        return mapped
 
     def interrupt(self) -> None:
         for shell in list(self._shells.values()):

@@ -2,12 +2,12 @@
 
 import posixpath
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any
 
 from agentstated.runtimes import workspace
-from agentstated.runtimes.container import Container, Mount
+from agentstated.runtimes.container import Container, Mount, State, environment
 
 Json = Mapping[str, Any]
 
@@ -20,31 +20,42 @@ def nanoseconds(text: str | None) -> int:
     return int(datetime.fromisoformat(found[1] + found[3]).timestamp()) * 10**9 + int(f"{found[2] or '':0<9}")
 
 
-def environment(entries: Iterable[str] | None) -> dict[str, str]:
-    return {name: value for name, _, value in (entry.partition("=") for entry in entries or ()) if name}
-
-
-def state_of(status: str) -> Literal["created", "running", "paused", "stopped"]:
+def state_of(status: str) -> State:
     match status:
         case "created" | "running" | "paused":
             return status
     return "stopped"
 
 
+def _unseeded(host: Json) -> set[str]:
+    """The mount points of the volumes with `nocopy`, given by --mount or by --volume."""
+    paths = [m["Target"] for m in host.get("Mounts") or () if (m.get("VolumeOptions") or {}).get("NoCopy")]
+    for *_, path, options in (bind.split(":") for bind in host.get("Binds") or () if ":" in bind):
+        if "nocopy" in options.split(","):
+            paths.append(path)
+    return set(map(posixpath.normpath, paths))
+
+
+def _layers(found: Json) -> tuple[str, ...]:
+    lower = ((found.get("GraphDriver") or {}).get("Data") or {}).get("LowerDir", "")
+    return tuple(filter(None, lower.split(":")))
+
+
 def _mounts(found: Json, shared_volumes: Collection[str]) -> tuple[Mount, ...]:
-    mounts = {}
+    mounts, unseeded = {}, _unseeded(found["HostConfig"])
     for entry in found.get("Mounts") or ():
         path, writable = posixpath.normpath(entry["Destination"]), entry.get("RW", True)
         if entry["Type"] == "tmpfs":
             mounts[path] = Mount(path, "tmpfs", writable=writable)
         elif entry["Type"] == "volume":
             shared = entry["Name"] in shared_volumes or entry.get("Driver", "local") not in ("local", "")
-            mounts[path] = Mount(path, "volume", entry["Name"], writable, shared)
+            mounts[path] = Mount(path, "volume", entry["Name"], writable, shared, path not in unseeded)
         else:
             mounts[path] = Mount(path, "bind", entry.get("Source", ""), writable, shared=True)
     for target, options in (found["HostConfig"].get("Tmpfs") or {}).items():
         path = posixpath.normpath(target)
-        mounts[path] = Mount(path, "tmpfs", writable="ro" not in options.split(","))
+        words = options.split(",")
+        mounts[path] = Mount(path, "tmpfs", writable="ro" not in words, seeded="tmpcopyup" in words)
     return tuple(mounts[path] for path in sorted(mounts))
 
 
@@ -75,5 +86,7 @@ def describe(
         auto_remove=host.get("AutoRemove", False),
         read_only=host.get("ReadonlyRootfs", False),
         runtime=host.get("Runtime", ""),
+        image_id=found["Image"],
+        layers=_layers(found),
     )
     return container, workspace.ignored(labels, own_labels) + workspace.ignored(env, own_env)

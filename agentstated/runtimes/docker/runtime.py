@@ -3,16 +3,21 @@
 import re
 import threading
 import time
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from weakref import WeakValueDictionary
 
 from agentstated.errors import EngineError, NotFoundError
 from agentstated.logs import log
-from agentstated.runtimes.access import Access
-from agentstated.runtimes.container import Container
-from agentstated.runtimes.docker.client import Api, RemovedError
-from agentstated.runtimes.docker.events import Event, Events
+from agentstated.runtimes.access import Access, FetchedImage
+from agentstated.runtimes.base import EarlyAttach, ExitDelay, Freezer, IsAgent
+from agentstated.runtimes.container import Container, State
+from agentstated.runtimes.procfs.exit_delay import OutputStreams
+from agentstated.runtimes.workspace import own_labels, workspace_of
+from agentstated.runtimes.docker.signals import ApiFreezer
+from agentstated.runtimes.docker.client import OWN_CONTAINER, Api, RejectedError
+from agentstated.runtimes.docker.events import DockerEvents
 from agentstated.runtimes.docker.inspect import Json, describe, state_of
 from agentstated.runtimes.procfs import early_attach
 from agentstated.runtimes.procfs.access import DirectAccess
@@ -20,20 +25,25 @@ from agentstated.runtimes.procfs.pinned_process import PinnedProcess, Unreachabl
 from agentstated.runtimes.procfs.process_table import ProcessTable
 from agentstated.settings import AccessMode
 
-__all__ = ["DockerRuntime", "Event", "Events", "RemovedError"]
-
 # Under these, the pid on the host is a sandbox's, and its root is not the container's.
 SANDBOXES = re.compile("runsc|gvisor|kata|firecracker|krun")
 # How long Docker may go on calling a container running after its last process has gone.
 EXIT_LAG = 3.0
+# A container that was made to read an image, and is this many seconds old, was left by a crash.
+LEFT_OVER = 600
 REFERENCE = re.compile(r"/?[A-Za-z0-9][\w.-]*", re.ASCII)
 
 
 class DockerRuntime:
-    def __init__(self, host_id: str) -> None:
-        self.host_id = host_id
+    def __init__(self, host_id: str, is_agent: IsAgent = lambda _: False) -> None:
+        self.host_id, self._is_agent = host_id, is_agent
         self._api = Api()
-        self._census = ProcessTable()
+        self.name = "Docker"
+        local = self._api.socket_path is not None
+        self.early_attach: EarlyAttach | None = self._attach_at_start if local else None
+        self.exit_delay: ExitDelay | None = OutputStreams() if local else None
+        self.freezer: Freezer | None = ApiFreezer(self._api)
+        self._table = ProcessTable()
         self._attached: WeakValueDictionary[str, DirectAccess] = WeakValueDictionary()
         self._image = lru_cache(256)(self._inspect_image)
         self._report_once = lru_cache(1024)(self._report_ignored)
@@ -42,13 +52,18 @@ class DockerRuntime:
         with self._api.calling("tell its version") as client:
             return str(client.version()["Version"])
 
-    def containers(self, label: str | None = None) -> dict[str, str]:
-        """The state of every container, by id, in the words of `Container.state`."""
-        statuses = self._api.statuses(label=label) if label else self._api.statuses()
-        return {container: state_of(status) for container, status in statuses.items()}
+    def containers(self, label: str | None = None) -> dict[str, State]:
+        states = {}
+        for found in self._api.listing(label=label) if label else self._api.listing():
+            if not any(name.startswith(f"/{OWN_CONTAINER}") for name in found["Names"] or ()):
+                states[found["Id"]] = state_of(found["State"])
+            elif found["State"] == "created" and time.time() - found["Created"] > LEFT_OVER:
+                with suppress(NotFoundError, RejectedError):
+                    self.remove(found["Id"])
+        return states
 
-    def events(self, label: str | None = None) -> Events:
-        return Events(self._api, label)
+    def events(self, label: str | None = None) -> DockerEvents:
+        return DockerEvents(self._api, label)
 
     def inspect(self, ref: str) -> Container:
         if (access := self._attached.get(ref)) and access.holds_engine():
@@ -69,6 +84,17 @@ class DockerRuntime:
             self._report_once(container.name, ", ".join(ignored), image is None)
         return container
 
+    def preview(self, container: str) -> Container | None:
+        for found in self._api.listing(id=container):
+            labels = own_labels(found["Labels"] or {}, self._image(found["ImageID"]).get("Labels") or {})
+            name = found["Names"][0].lstrip("/")
+            workspace = workspace_of(name, labels, {}, self.host_id)
+            return Container(container, name, workspace, state="created", labels=labels)
+        return None
+
+    def is_sandboxed(self, container: Container) -> bool:
+        return bool(SANDBOXES.search(container.runtime))
+
     def is_removed(self, container: str) -> bool:
         """Also true once its removal has begun."""
         return not self._api.is_whole(container)
@@ -83,7 +109,7 @@ class DockerRuntime:
     def attach(self, container: Container, mode: AccessMode = "auto") -> Access:
         """`Access.container` is newer than the one given if that had ended or restarted meanwhile."""
         deadline = time.monotonic() + EXIT_LAG
-        while container.state in ("running", "paused"):
+        while container.is_live:
             if mode == "exec":
                 return self._through_api(container, "the access setting is exec")
             try:
@@ -104,24 +130,16 @@ class DockerRuntime:
             container = latest
         return self._through_api(container, "the container is not running")
 
-    def attach_at_start(self, container: str, mode: AccessMode, over: threading.Event) -> Access | None:
-        """Wait for a new container to start, and have direct access to it however soon it ends.
-
-        None where that fails, or once `over` is set.
-        """
-        if mode == "exec" or not self._api.socket_path:
+    def _attach_at_start(self, container: str, mode: AccessMode, over: threading.Event) -> Access | None:
+        if mode == "exec":
             return None
-        if not (caught := early_attach.catch(self._census, container, lambda: self.inspect(container), over)):
+        if not (caught := early_attach.catch(self._table, container, lambda: self.inspect(container), over, self.exit_delay)):
             return None
-        described, grip = caught
-        if SANDBOXES.search(described.runtime):
-            grip.close()
+        described, first = caught
+        if self.is_sandboxed(described):
+            first.close()
             return None
-        return self._take_over(described, grip)
-
-    def stop(self, container: str, timeout: int | None = None) -> None:
-        with self._api.calling("stop a container", container) as client:
-            client.stop(container, timeout)
+        return self._take_over(described, first)
 
     def kill(self, container: str, signal: int | str = "KILL") -> None:
         with self._api.calling("signal a container", container) as client:
@@ -143,18 +161,24 @@ class DockerRuntime:
     def _directly(self, container: Container) -> Access:
         if not self._api.socket_path:
             raise UnreachableError("the engine is reached over the network")
-        if SANDBOXES.search(container.runtime):
+        if self.is_sandboxed(container):
             raise UnreachableError(f"the {container.runtime} runtime hides its files from the host")
-        return self._take_over(container, PinnedProcess(container.id, container.pid))
+        return self._take_over(container, PinnedProcess(container.id, container.pid, self.exit_delay))
 
-    def _take_over(self, container: Container, grip: PinnedProcess) -> Access:
-        access = self._attached[container.id] = DirectAccess(self._api, self._census, container, grip)
+    def _take_over(self, container: Container, first: PinnedProcess) -> Access:
+        def fetch_image() -> FetchedImage:
+            from agentstated.runtimes.docker.image_fs import ImageFilesystem
+
+            return ImageFilesystem(self._api, container)
+
+        access = DirectAccess(container, first, self._table, lambda: self.is_removed(container.id), fetch_image)
+        self._attached[container.id] = access
         return access
 
     def _through_api(self, container: Container, reason: str) -> Access:
         from agentstated.runtimes.docker.exec_access import ExecAccess
 
-        return ExecAccess(self._api, container, reason)
+        return ExecAccess(self._api, container, reason, self._is_agent)
 
     def _inspect_image(self, image: str) -> Json:
         with self._api.calling("describe an image", image) as client:

@@ -22,32 +22,36 @@ walk 1 "$1"
 """
 
 
+class ApiFreezer:
+    def __init__(self, api: Api) -> None:
+        self._api = api
+
+    def require_harmless(self, container: str) -> None:
+        with self._api.calling("describe a container", container) as client:
+            if client.inspect_container(container)["HostConfig"]["RestartPolicy"]["Name"] not in ("", "no"):
+                raise RefusedError("a signal sent through the Docker API would cancel its restart policy")
+
+    def stop(self, container: str) -> None:
+        with self._api.calling("stop a container for its restore", container) as client:
+            client.kill(container, "STOP")
+        self._run_beside(container, _DESCENDANTS, "STOP", user="0")
+
+    def resume(self, container: str) -> None:
+        self._run_beside(container, _DESCENDANTS, "CONT", user="0")
+        with suppress(NotFoundError, RejectedError), self._api.calling("resume a container", container) as client:
+            client.kill(container, "CONT")
+
+    def tell(self, container: str, line: str) -> None:
+        self._run_beside(container, 'printf "%s\\n" "$1" >>/proc/1/fd/2', line)
+
+    def _run_beside(self, container: str, script: str, argument: str, user: str = "") -> None:
+        """Run a script in which pid 1 is the container's first process, if it has a shell and such a pid 1."""
+        with suppress(NotFoundError, RejectedError), self._api.calling("run a shell", container) as client:
+            if not client.inspect_container(container)["HostConfig"].get("PidMode"):
+                command = ["sh", "-c", script, OWN_EXEC, argument]
+                client.exec_start(client.exec_create(container, command, user=user, workdir="/"))
+
+
 @cache
-def api() -> Api:
-    return Api()
-
-
-def require_harmless(container: str) -> None:
-    with api().calling("describe a container", container) as client:
-        if client.inspect_container(container)["HostConfig"]["RestartPolicy"]["Name"] not in ("", "no"):
-            raise RefusedError("a signal sent through the Docker API would cancel its restart policy")
-
-
-def stop(container: str) -> None:
-    with api().calling("stop a container for its restore", container) as client:
-        client.kill(container, "STOP")
-    run_beside(container, _DESCENDANTS, "STOP", user="0")
-
-
-def resume(container: str) -> None:
-    run_beside(container, _DESCENDANTS, "CONT", user="0")
-    with suppress(NotFoundError, RejectedError), api().calling("resume a container", container) as client:
-        client.kill(container, "CONT")
-
-
-def run_beside(container: str, script: str, argument: str, user: str = "") -> None:
-    """Run a script in which pid 1 is the container's first process, if it has a shell and such a pid 1."""
-    with suppress(NotFoundError, RejectedError), api().calling("run a shell", container) as client:
-        if not client.inspect_container(container)["HostConfig"].get("PidMode"):
-            command = ["sh", "-c", script, OWN_EXEC, argument]
-            client.exec_start(client.exec_create(container, command, user=user, workdir="/"))
+def freezer() -> ApiFreezer:
+    return ApiFreezer(Api())

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 
 from agentstated.background import aside
+from agentstated.runtimes.base import ExitDelay
 from agentstated.runtimes.container import Container
 from agentstated.runtimes.procfs.exit_delay import shim_stream
 from agentstated.runtimes.procfs.pinned_process import PinnedProcess, UnreachableError
@@ -23,7 +24,7 @@ _DESCRIBED_WITHIN = 0.5
 
 
 def catch(
-    census: ProcessTable, container: str, inspect: Callable[[], Container], over: threading.Event
+    census: ProcessTable, container: str, inspect: Callable[[], Container], over: threading.Event, exit_delay: ExitDelay | None
 ) -> tuple[Container, PinnedProcess] | None:
     """Wait for a new container to start. None if `over` is set first, or if it cannot be caught."""
     deadline = time.monotonic() + WAITS_FOR
@@ -36,7 +37,7 @@ def catch(
             for pid in pids:
                 if shim_stream(container, pid):
                     with suppress(UnreachableError):
-                        return _confirm(PinnedProcess(container, pid), described)
+                        return _confirm(PinnedProcess(container, pid, exit_delay), described)
         if (described and described.done()) or over.wait(_FOR_STREAM if pids else _FOR_PROCESS):
             break
     return None

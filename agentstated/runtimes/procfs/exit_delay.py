@@ -1,27 +1,24 @@
 """Keeping the engine from removing a container until its last files are read.
 
-After an exit, containerd's shim and then dockerd each wait up to 2 s for the end of the container's output.
-Being one more writer of those streams uses that time: 4 s, or 2 s with a terminal. Both are open files, so
-they end if we do.
-
-An unfinished upload would hold the container's lock for longer, but cannot be withdrawn once it is queued.
-When the removal overtakes it, it mounts a layer that is being deleted, and the container is left stuck.
+Each way of doing so is a set of open files, so a hold ends when this process does. The engine sets a limit too.
 """
 
+import fcntl
 import os
-import re
 import select
 import stat
 import threading
-import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
+from agentstated.fs.local import LocalFilesystem
 from agentstated.fs.safe_open import fd_path
-from agentstated.runtimes.container import Container
+from agentstated.runtimes.container import Container, short_id
+from agentstated.runtimes.procfs.process_table import parent_of
 
-STREAM_HOLDS_FOR = 1.5
-MAX_HOLD = 4.5
+MAX_HOLD = 10.0
+# Where Podman looks for hooks by default, for every user, and where it looks for root's.
+HOOKS = ("/usr/share/containers/oci/hooks.d/agentstated.json", "/etc/containers/oci/hooks.d/agentstated.json")
 
 
 def readable(fds: list[int], timeout: float | None) -> list[int]:
@@ -29,6 +26,44 @@ def readable(fds: list[int], timeout: float | None) -> list[int]:
     for fd in fds:
         poller.register(fd, select.POLLIN)
     return [fd for fd, _ in poller.poll(None if timeout is None else max(timeout, 0) * 1000)]
+
+
+def loses_files_on_removal(container: Container) -> bool:
+    return not container.read_only or any(m.type == "volume" and m.writable for m in container.mounts)
+
+
+def shim_stream(container: str, pid: int) -> str | None:
+    """A link to the FIFO from containerd's shim to dockerd. It is there with a terminal too, unlike the pipe.
+
+    The shim becomes the process's parent, and opens this, once the container's mounts are in place.
+    """
+    with suppress(OSError):
+        folder = f"/proc/{parent_of(pid)}/fd"
+        # Docker 20.10 names it ID/init-stdout. Later ones say ID-stdout, in a folder whose name varies.
+        endings = (f"/{container}/init-stdout", f"/{container}-stdout")
+        for name in os.listdir(folder):
+            with suppress(OSError):
+                if os.readlink(link := f"{folder}/{name}").endswith(endings):
+                    return link
+    return None
+
+
+class OutputStreams:
+    """After an exit, containerd's shim and then dockerd each wait for the end of the container's output.
+
+    Being one more writer of those streams uses that time: 2 s for dockerd and, without a terminal, 2 or 10 s
+    for the shim, by its version. An unfinished upload would hold the container's lock for longer, but cannot
+    be withdrawn, and leaves the container stuck if the removal overtakes it.
+    """
+
+    advice = "its output stream cannot be held; use `agentstated run`, or drop --rm"
+
+    def handles(self, container: str, pid: int) -> list[int]:
+        links = [shim_stream(container, pid)]
+        with suppress(OSError):
+            if os.readlink(own := f"/proc/{pid}/fd/1").startswith("pipe:"):
+                links.append(own)
+        return [fd for link in links if link and (fd := _join_stream(link)) is not None]
 
 
 def _join_stream(link: str) -> int | None:
@@ -42,61 +77,54 @@ def _join_stream(link: str) -> int | None:
     return None
 
 
-def shim_stream(container: str, pid: int) -> str | None:
-    """A link to the FIFO from containerd's shim to dockerd. It is there with a terminal too, unlike the pipe.
+class PoststopHook:
+    """Podman runs its poststop hooks in the container's bundle folder, before it unmounts the root.
 
-    The shim becomes the process's parent, and opens this, once the container's mounts are in place.
+    Ours, deploy/podman-hook.json, is `flock` waiting for an exclusive lock on that folder. Readers share one.
     """
-    with suppress(OSError):
-        parent = re.findall(rb"\nPPid:\s*(\d+)", Path(f"/proc/{pid}/status").read_bytes())[0]
-        folder = f"/proc/{int(parent)}/fd"
-        # Docker 20.10 names it ID/init-stdout. Later ones say ID-stdout, in a folder whose name varies.
-        endings = (f"/{container}/init-stdout", f"/{container}-stdout")
-        for name in os.listdir(folder):
-            with suppress(OSError):
-                if os.readlink(link := f"{folder}/{name}").endswith(endings):
-                    return link
-    return None
+
+    advice = (
+        "Podman did not have the agentstated hook when it started; "
+        "run deploy/install and start it again, use `agentstated run`, or drop --rm"
+    )
+
+    def handles(self, container: str, pid: int) -> list[int]:
+        try:
+            conmon = parent_of(pid)
+            words = os.fsdecode(Path(f"/proc/{conmon}/cmdline").read_bytes()).split("\0")
+            bundle = words[words.index("-b") + 1]
+            with closing(LocalFilesystem(os.open(f"/proc/{conmon}/root", os.O_PATH))) as engine:
+                # Podman chooses a container's hooks as it writes this file, at each start.
+                config = engine.stat(f"{bundle}/config.json")
+                hooks = filter(None, map(engine.stat, HOOKS))
+                if not (config and any(hook.ctime_ns <= config.ctime_ns for hook in hooks)):
+                    return []
+                lock = os.open(fd_path(engine.handles.folder(bundle).fd), os.O_RDONLY)
+        except (OSError, ValueError):
+            return []
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError:
+            os.close(lock)
+            return []
+        return [lock]
 
 
-def _own_stream(pid: int) -> int | None:
-    link = f"/proc/{pid}/fd/1"
-    with suppress(OSError):
-        if os.readlink(link).startswith("pipe:"):
-            return _join_stream(link)
-    return None
+class Hold:
+    """Keeps an `ExitDelay`'s handles open until `drop`, or for `MAX_HOLD` after the exit."""
 
-
-def loses_files_on_removal(container: Container) -> bool:
-    return not container.read_only or any(m.type == "volume" and m.writable for m in container.mounts)
-
-
-class ExitDelay:
-    def __init__(self, container: str, pid: int, pidfd: int) -> None:
-        """`pidfd` must stay open until `drop` has returned."""
-        self._pidfd = pidfd
-        self._safe_until = 0.0
-        self._exited = threading.Event()
+    def __init__(self, container: str, pidfd: int, handles: list[int]) -> None:
+        """Takes over the handles. `pidfd` must stay open until `drop` has returned."""
+        self.possible = bool(handles)
+        self._pidfd, self._handles = pidfd, handles
         self._dropped = os.eventfd(0, os.EFD_CLOEXEC)
-        shim = _join_stream(link) if (link := shim_stream(container, pid)) else None
-        self._shim = shim
-        self._streams = [fd for fd in (shim, _own_stream(pid)) if fd is not None]
-        self.possible = bool(self._streams)
-        # Its own thread, since the reader may be busy at the moment of the exit.
-        self._thread = threading.Thread(target=self._keep, name=f"hold-{container[:12]}", daemon=True)
+        # Its own thread, so that the limit holds even if the reader is stuck.
+        self._thread = threading.Thread(target=self._keep, name=f"hold-{short_id(container)}", daemon=True)
         self._thread.start()
 
     @property
     def active(self) -> bool:
-        return self._thread.is_alive()
-
-    def in_force(self) -> bool:
-        """After the exit: whether the engine is known to be waiting for us right now."""
-        self._exited.wait(0.1)
-        # The clock starts late if we were stalled. But an engine that has moved on has closed its end.
-        return (
-            self._shim is not None and not readable([self._shim], 0) and time.monotonic() < self._safe_until
-        )
+        return self.possible and self._thread.is_alive()
 
     def drop(self) -> None:
         if self._dropped >= 0:
@@ -107,14 +135,8 @@ class ExitDelay:
 
     def _keep(self) -> None:
         try:
-            if self._dropped in readable([self._pidfd, self._dropped], None):
-                return
-            if self._shim is not None:
-                self._safe_until = time.monotonic() + STREAM_HOLDS_FOR
-            self._exited.set()
-            readable([self._dropped], MAX_HOLD)
+            if self._dropped not in readable([self._pidfd, self._dropped], None):
+                readable([self._dropped], MAX_HOLD)
         finally:
-            self._safe_until = 0.0
-            self._exited.set()
-            for stream in self._streams:
-                os.close(stream)
+            for handle in self._handles:
+                os.close(handle)

@@ -51,9 +51,9 @@ class Freeze:
 
         with self._record() as record:
             if record:
-                signals.require_harmless(self.container)
+                signals.freezer().require_harmless(self.container)
                 print(_THROUGH_API, file=record, flush=True)
-                signals.stop(self.container)
+                signals.freezer().stop(self.container)
 
     def tell(self, first: int, text: str) -> None:
         stderr.tell(self.container, first, text, self.holds)
@@ -71,7 +71,7 @@ class Freeze:
                 if line == _THROUGH_API:
                     from agentstated.runtimes.docker import signals
 
-                    signals.resume(self.container)
+                    signals.freezer().resume(self.container)
                 elif line.isdecimal():
                     self._signal(int(line), signal.SIGCONT)
             self._path.unlink()

@@ -6,8 +6,10 @@ from contextlib import ExitStack
 from typing import Any
 
 from agentstated.fs.idmap import owners_of
-from agentstated.runtimes.procfs.exit_delay import ExitDelay, readable
+from agentstated.runtimes.base import ExitDelay
+from agentstated.runtimes.procfs.exit_delay import Hold, readable
 from agentstated.runtimes.procfs.process_table import groups_of
+from agentstated.runtimes.procfs.root_mount import RootMount
 
 
 class UnreachableError(Exception):
@@ -19,10 +21,10 @@ class UnreachableError(Exception):
 
 
 class PinnedProcess:
-    """It asks Docker nothing, so it can be taken while Docker is busy starting the container."""
+    """It asks the engine nothing, so it can be taken while the engine is busy starting the container."""
 
-    def __init__(self, container: str, pid: int) -> None:
-        self.pid = pid
+    def __init__(self, container: str, pid: int, exit_delay: ExitDelay | None) -> None:
+        self.pid, self.exit_delay = pid, exit_delay
         with ExitStack() as stack:
             try:
                 self._open(container, stack)
@@ -49,8 +51,10 @@ class PinnedProcess:
         self.root = kept(os.open(f"/proc/{pid}/root", os.O_PATH | os.O_DIRECTORY))
         self.pid_namespace = os.stat(f"/proc/{pid}/ns/pid").st_ino
         self.owners = owners_of(pid)
-        self.hold = ExitDelay(container, pid, self.pidfd)
+        self.hold = Hold(container, self.pidfd, self.exit_delay.handles(container, pid) if self.exit_delay else [])
         stack.callback(self.hold.drop)
+        self.mount = RootMount(pid, self.root)
+        stack.callback(self.mount.close)
         # Alive now means that the pid was not reused in between, and that the hold came in time.
         if self.ended:
             raise UnreachableError("it has ended", maybe_dead=True)
@@ -60,7 +64,7 @@ class PinnedProcess:
         return bool(readable([self.pidfd], 0))
 
     def answered(self, answer: Future[Any], patience: float) -> bool:
-        """Wait for Docker's answer, but only about this long once the container has ended."""
+        """Wait for the engine's answer, but only about this long once the container has ended."""
         ended = False
         while not ended and not answer.done():
             ended = self.ended

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from agentstated.fs.base import Process
 from agentstated.fs.idmap import Owners
-from agentstated.runtimes.docker.inspect import environment
+from agentstated.runtimes.container import environment
 
 TICK = 0.2
 # A new process may yet join a container's cgroup, or exec into something of interest.
@@ -28,6 +28,10 @@ def _read(path: str, folder: int | None = None) -> str:
         return os.fsdecode(os.read(fd, MAX_READ))
     finally:
         os.close(fd)
+
+
+def parent_of(pid: int) -> int:
+    return int(_read(f"/proc/{pid}/stat").rpartition(")")[2].split()[1])
 
 
 def groups_of(path: str, folder: int | None = None) -> list[str]:
@@ -75,12 +79,14 @@ class ProcessTable:
         self._ticks_left: dict[str, int] = {}
         self._polling = False
 
-    def processes(self, group: str, owners: Owners | None) -> list[Process]:
+    def pids(self, group: str) -> list[str]:
         with self._lock:
             self._refresh()
-            pids = sorted(self._members.get(group, ()), key=int)[:MAX_PROCESSES]
+            return sorted(self._members.get(group, ()), key=int)
+
+    def processes(self, group: str, owners: Owners | None) -> list[Process]:
         found, total = [], 0
-        for pid in pids:
+        for pid in self.pids(group)[:MAX_PROCESSES]:
             with suppress(OSError):
                 if process := _describe(pid, group, owners):
                     found.append(process)
@@ -104,7 +110,7 @@ class ProcessTable:
             self._ticks_left[group] = YOUNG_TICKS
             if not self._polling:
                 self._polling = True
-                threading.Thread(target=self._poll, name="census", daemon=True).start()
+                threading.Thread(target=self._poll, name="processes", daemon=True).start()
 
     def leave(self, listener: Callable[[], None]) -> None:
         with self._lock:

@@ -20,9 +20,9 @@ def tell(container: str, first: int, text: str, holds: Callable[[int], bool]) ->
     line = "agentstated: " + "".join(char if char.isprintable() else "?" for char in text[:1000])
     with suppress(OSError, Error):
         if not (first and _write(first, f"{line}\n".encode(), holds)):
-            from agentstated.runtimes.docker.signals import run_beside
+            from agentstated.runtimes.docker.signals import freezer
 
-            run_beside(container, 'printf "%s\\n" "$1" >>/proc/1/fd/2', line)
+            freezer().tell(container, line)
 
 
 def _write(first: int, data: bytes, holds: Callable[[int], bool]) -> bool:

@@ -1,0 +1,100 @@
+"""A container engine, as the rest of the program sees it. `runtimes.factory` opens one.
+
+Whatever rests on an engine's internals is a capability, which is None where the engine lacks it.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from agentstated.runtimes.access import Access
+from agentstated.runtimes.container import Container, State
+from agentstated.runtimes.events import Events
+from agentstated.settings import AccessMode
+
+# Whether a process with these arguments is a coding agent.
+IsAgent = Callable[[Sequence[str]], bool]
+
+
+class EarlyAttach(Protocol):
+    def __call__(self, container: str, mode: AccessMode, over: threading.Event) -> Access | None:
+        """Wait for a new container to start, and have direct access to it however soon it ends.
+
+        None where that fails, or once `over` is set.
+        """
+
+
+class ExitDelay(Protocol):
+    """Makes the engine wait between a container's exit and the removal of its files."""
+
+    # Why `handles` may give none, and what to do about it.
+    advice: str
+
+    def handles(self, container: str, pid: int) -> list[int]:
+        """File descriptors, for the caller to close. The engine waits while one is open, up to a limit."""
+
+
+class Freezer(Protocol):
+    """Stops a container's processes through the engine, where this process cannot signal them."""
+
+    def require_harmless(self, container: str) -> None:
+        """Raise `RefusedError` if `stop` would have a side effect."""
+
+    def stop(self, container: str) -> None: ...
+
+    def resume(self, container: str) -> None: ...
+
+    def tell(self, container: str, line: str) -> None:
+        """Write to the container's standard error."""
+
+
+class Runtime(Protocol):
+    """Safe to share between threads. Failures are `EngineError`, or `NotFoundError` for a container."""
+
+    @property
+    def name(self) -> str:
+        """For messages, such as "Docker"."""
+
+    @property
+    def early_attach(self) -> EarlyAttach | None: ...
+
+    @property
+    def exit_delay(self) -> ExitDelay | None: ...
+
+    @property
+    def freezer(self) -> Freezer | None: ...
+
+    def version(self) -> str: ...
+
+    def containers(self, label: str | None = None) -> dict[str, State]:
+        """The state of every container, by id."""
+
+    def events(self, label: str | None = None) -> Events: ...
+
+    def inspect(self, ref: str) -> Container:
+        """By name or id. It may wait for a start that is under way."""
+
+    def preview(self, container: str) -> Container | None:
+        """Its name, own labels and the workspace that those give, without waiting. None if it is gone."""
+
+    def is_sandboxed(self, container: Container) -> bool:
+        """Its pid on the host is a sandbox's, whose root and signals are not the container's."""
+
+    def attach(self, container: Container, mode: AccessMode = "auto") -> Access:
+        """`Access.container` is newer than the one given if that had ended or restarted meanwhile."""
+
+    def is_removed(self, container: str) -> bool:
+        """Also true once its removal has begun."""
+
+    def finish_removal(self, container: str) -> None:
+        """Try again to remove a self-removing container, if the engine failed to."""
+
+    def kill(self, container: str, signal: int | str = "KILL") -> None: ...
+
+    def wait(self, container: str) -> int:
+        """Its exit code, once it is not running. Release its access first."""
+
+    def remove(self, container: str) -> None:
+        """With its anonymous volumes. A running container is refused."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,131 @@
+"""The overlay mount that is a container's root, as its engine sees it.
+
+The engine's mount table is read through the first process's parent, which is containerd's shim or conmon.
+The container's own table could name any folder of the host as a layer.
+"""
+
+import os
+import posixpath
+import re
+import select
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import NamedTuple
+
+from agentstated.fs.idmap import Owners
+from agentstated.fs.layers import LayeredFilesystem
+from agentstated.fs.safe_open import Handles
+from agentstated.runtimes.procfs.process_table import parent_of
+
+_KERNEL, _FUSE = "overlay", "fuse.fuse-overlayfs"
+_CAP_SYS_ADMIN = 21
+
+
+class _Entry(NamedTuple):
+    path: str
+    type: str
+    options: list[str]
+
+
+class RootMount:
+    def __init__(self, pid: int, root: int) -> None:
+        """`root` is a handle on the container's root. It keeps the mount's device number from being reused."""
+        device = os.fstat(root).st_dev
+        self._line = re.compile(rb"^\d+ \d+ %d:%d / .*" % (os.major(device), os.minor(device)), re.MULTILINE)
+        self._lock = threading.Lock()
+        self._entry: _Entry | None = None
+        self._mounted = False
+        self._resources = ExitStack()
+        try:
+            parent = parent_of(pid)
+            # Both stay usable once the parent has exited.
+            self._table = self._resources.enter_context(Path(f"/proc/{parent}/mountinfo").open("rb", 0))
+            self._engine_root = os.open(f"/proc/{parent}/root", os.O_PATH | os.O_DIRECTORY)
+            self._resources.callback(os.close, self._engine_root)
+            self._entry = self._find()
+        except OSError:
+            # Then the engine is asked instead, about both the mount and the image.
+            self._resources.close()
+        self._mounted = self._entry is not None
+
+    @property
+    def mounted(self) -> bool:
+        """True proves that no file is removed yet, since engines unmount before they delete."""
+        with self._lock:
+            # The kernel flags the open table whenever a mount changes.
+            if self._mounted:
+                changes = select.poll()
+                changes.register(self._table, select.POLLPRI)
+                self._mounted = not changes.poll(0) or self._find() is not None
+            return self._mounted
+
+    def image(self, owners: Owners | None, reported: Sequence[str]) -> LayeredFilesystem | None:
+        """The lower layers, if they can be read in full. FUSE names none, so `reported` by the engine serve."""
+        if self._entry is None:
+            return None
+        if self._entry.type == _FUSE:
+            paths, prefixes = reported, ["trusted.overlay.", "user.overlay.", "user.fuseoverlayfs."]
+        elif "userxattr" in self._entry.options:
+            paths, prefixes = _lower_folders(self._entry), ["user.overlay."]
+        elif _sees_trusted_xattrs():
+            paths, prefixes = _lower_folders(self._entry), ["trusted.overlay."]
+        else:
+            # An opaque folder would seem to hold the files that it hides.
+            return None
+        try:
+            with closing(Handles(os.dup(self._engine_root))) as handles, ExitStack() as opened:
+                roots = []
+                for path in paths:
+                    roots.append(os.dup(handles.folder(path).fd))
+                    opened.callback(os.close, roots[-1])
+                # Podman's id-mapped layers leave only empty mount points behind.
+                if not any(os.listdir(f"/proc/self/fd/{root}") for root in roots):
+                    return None
+                image = LayeredFilesystem(roots, owners, prefixes)
+                opened.pop_all()
+                return image
+        except OSError:
+            return None
+
+    def close(self) -> None:
+        with self._lock:
+            self._mounted, self._entry = False, None
+            self._resources.close()
+
+    def _find(self) -> _Entry | None:
+        self._table.seek(0)
+        if not (line := self._line.search(self._table.readall())):
+            return None
+        fields = os.fsdecode(line[0]).split(" ")
+        kind, _, options = fields[fields.index("-") + 1 :]
+        if kind not in (_KERNEL, _FUSE):
+            return None
+        return _Entry(_unescaped(fields[4]), kind, [_unescaped(option) for option in options.split(",")])
+
+
+def _unescaped(text: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), text)
+
+
+def _lower_folders(entry: _Entry) -> list[str]:
+    """Topmost first. Empty for data-only layers, whose files go by other names."""
+    lower, upper = [], ""
+    for name, _, value in (option.partition("=") for option in entry.options):
+        if name == "datadir+" or "::" in value:
+            return []
+        if name in ("lowerdir", "lowerdir+"):
+            lower += value.split(":")
+        elif name == "upperdir":
+            upper = value
+    # To fit many layers in the options, engines name them relative to the folder that holds them all.
+    home = posixpath.dirname(posixpath.dirname(upper if upper.startswith("/") else entry.path))
+    return [posixpath.normpath(posixpath.join(home, path)) for path in lower]
+
+
+def _sees_trusted_xattrs() -> bool:
+    """Without CAP_SYS_ADMIN in the first user namespace, the kernel silently leaves them out."""
+    effective = re.findall(r"\nCapEff:\s*(\w+)", Path("/proc/self/status").read_text())[0]
+    whole_range = Path("/proc/self/uid_map").read_text().split() == ["0", "0", "4294967295"]
+    return whole_range and bool(int(effective, 16) >> _CAP_SYS_ADMIN & 1)
