@@ -28,7 +28,7 @@ from agentstated.spool.overlay import SpooledStore
 from agentstated.units import format_size, parse_duration
 
 if TYPE_CHECKING:
-    from agentstated.runtimes.docker.runtime import DockerRuntime
+    from agentstated.runtimes.base import Runtime
 
 # With no --deadline, a store that fails for this many seconds is given up on.
 PATIENCE = 10.0
@@ -108,7 +108,7 @@ def open_pipeline(settings: Settings, budget: Deadline) -> InteractiveDestinatio
     return InteractiveDestination(settings, min(_SILENCE, share))
 
 
-def attach(engine: "DockerRuntime", reference: str, settings: Settings) -> Access:
+def attach(engine: "Runtime", reference: str, settings: Settings) -> Access:
     access = engine.attach(engine.inspect(reference), settings.access)
     container = tmpfs.without_stateless(access.container)
     # Only `run` has seen to it that no state lies on a tmpfs.

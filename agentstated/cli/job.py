@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 
 from msgspec.structs import replace
 
+from agentstated.agents.registry import is_agent_process
 from agentstated.capture.container import ContainerCapture
 from agentstated.capture.context import RETAIN_LABEL
 from agentstated.capture.options import CaptureOptions
@@ -25,7 +26,8 @@ from agentstated.runtimes.access import Access
 from agentstated.runtimes.container import Container
 from agentstated.runtimes.docker import run_cli
 from agentstated.runtimes.docker.run_args import Arguments
-from agentstated.runtimes.docker.runtime import DockerRuntime
+from agentstated.runtimes.events import EventKind
+from agentstated.runtimes.factory import open_runtime
 from agentstated.spool.interactive import InteractiveDestination
 from agentstated.state.ledger import Ledgers
 from agentstated.units import format_size, parse_duration
@@ -46,7 +48,7 @@ class Job:
         self._args, self._pipeline, self._options = args, pipeline, options
         self._budget, self._signals = budget, signals
         self._checked = pipeline.check()
-        self._engine = DockerRuntime(pipeline.host)
+        self._engine = open_runtime(pipeline.host, is_agent_process)
         self._access: Access | None = None
         self._code: int | None = None
         # By session, the paths that an earlier container had lost. They are no fault of this one.
@@ -145,7 +147,7 @@ class Job:
             self._engine.wait(self._id)
             self._budget.start()
             if access := self._access:
-                access.notify("die")
+                access.notify(EventKind.EXITED)
 
     def _store(self, account: Account) -> None:
         follower = None

@@ -62,9 +62,9 @@ def run(args: Namespace, settings: Settings) -> int:
         session, point = selection.chosen(args, settings)
         target = _folder(args, settings)
     else:
-        from agentstated.runtimes.docker.runtime import DockerRuntime
+        from agentstated.runtimes.factory import open_runtime
 
-        engine = DockerRuntime(config.host_id(settings))
+        engine = open_runtime(config.host_id(settings))
         container = engine.inspect(args.container)
         workspace = _workspace(container, args.workspace)
         session = open_archive(settings).find(args.session, workspace)

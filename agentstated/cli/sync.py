@@ -113,9 +113,12 @@ def _store_leftovers(args: Namespace, settings: Settings) -> int:
 
 def _open(args: Namespace, pipeline: Destination, options: CaptureOptions) -> tuple[Access, CaptureOptions]:
     if args.container:
-        from agentstated.runtimes.docker.runtime import DockerRuntime
+        from agentstated.agents.registry import is_agent_process
+        from agentstated.runtimes.factory import open_runtime
 
-        return capturing.attach(DockerRuntime(pipeline.host), args.container, pipeline.settings), options
+        return capturing.attach(
+            open_runtime(pipeline.host, is_agent_process), args.container, pipeline.settings
+        ), options
     folder = os.path.realpath(os.path.expanduser(args.root or args.claude_dir or ""))
     if not (args.root or args.claude_dir) or not os.path.isdir(folder):
         raise NotFoundError(f"there is no folder {args.root or args.claude_dir!r}: check the path")

@@ -20,8 +20,8 @@ from agentstated.stores.store import Store
 from agentstated.units import format_size
 
 if TYPE_CHECKING:
-    from agentstated.runtimes.container import Container
     from agentstated.runtimes.base import Runtime
+    from agentstated.runtimes.container import Container
 
 INOTIFY = Path("/proc/sys/fs/inotify")
 # Below these, a large working directory is polled, or a burst of writes costs a rescan.

@@ -8,8 +8,8 @@ from contextlib import suppress
 from agentstated.errors import Error, NotFoundError
 from agentstated.logs import log
 from agentstated.restore.on_start import Fetched
+from agentstated.runtimes.base import Runtime
 from agentstated.runtimes.container import Container
-from agentstated.runtimes.docker.runtime import SANDBOXES, DockerRuntime
 from agentstated.runtimes.procfs.freezer import Freeze
 from agentstated.runtimes.procfs.freezer_supervisor import FreezerSupervisor
 from agentstated.settings import Settings
@@ -27,7 +27,7 @@ class FrozenStart:
         self,
         container: str,
         settings: Settings,
-        engine: DockerRuntime,
+        engine: Runtime,
         guard: FreezerSupervisor,
         report: Callable[[str], None],
     ) -> None:
@@ -60,7 +60,7 @@ class FrozenStart:
         seconds = self.settings.restore.deadline
         with self._lock:
             self.container, self.prompt = container, prompt
-            self._direct = self.settings.access != "exec" and not SANDBOXES.search(container.runtime)
+            self._direct = self.settings.access != "exec" and not self._engine.is_sandboxed(container)
             if self.over or not prompt:
                 return
             cause = f"it took longer than restore.deadline ({format_duration(seconds)})"

@@ -15,6 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from agentstated import logs
+from agentstated.agents.registry import is_agent_process
 from agentstated.archive.codec import Codec
 from agentstated.capture.options import CaptureOptions
 from agentstated.daemon import control, status, systemd
@@ -23,7 +24,6 @@ from agentstated.daemon.maintenance import Maintenance, first_answer, probe
 from agentstated.daemon.supervisor import Supervisor
 from agentstated.errors import Error, Exit, RefusedError, StoreError, UsageError
 from agentstated.logs import log
-from agentstated.agents.registry import is_agent_process
 from agentstated.runtimes.factory import open_runtime
 from agentstated.settings import MINUTE, Settings
 from agentstated.spool.destination import Destination

@@ -17,9 +17,9 @@ from agentstated.restore.on_start import Fetched, Request
 from agentstated.restore.receipts import Receipt
 from agentstated.runtimes import runner_label
 from agentstated.runtimes.access import Access
+from agentstated.runtimes.base import Runtime
 from agentstated.runtimes.container import Container
-from agentstated.runtimes.docker.preview import preview
-from agentstated.runtimes.docker.runtime import DockerRuntime, Event
+from agentstated.runtimes.events import Event, EventKind
 from agentstated.runtimes.procfs import early_attach
 from agentstated.runtimes.procfs.freezer import thaw_all
 from agentstated.runtimes.procfs.freezer_supervisor import FreezerSupervisor
@@ -32,13 +32,13 @@ from agentstated.state.ledger import Ledgers
 _EXPECT_FOR = early_attach.WAITS_FOR + 5
 _STOP_WAIT = 2.0
 _NOTICES = 20
-_INTERRUPTS = ("2", "15")
+_INTERRUPTS = (2, 15)
 _ENDED = "the container ended before it was restored"
 
 
 class StartRestorer:
     def __init__(
-        self, pipeline: Destination, engine: DockerRuntime, settle: Callable[[str | None, str, float], None]
+        self, pipeline: Destination, engine: Runtime, settle: Callable[[str | None, str, float], None]
     ) -> None:
         self._pipeline, self._engine, self._settle = pipeline, engine, settle
         self._guard = FreezerSupervisor(pipeline.settings.state_dir)
@@ -59,25 +59,25 @@ class StartRestorer:
         background = self._pipeline.background
         with self._lock:
             arrival = self._arrivals.get(event.id)
-            if event.action in ("create", "start") and on_start.LABEL in event.labels:
+            if event.kind in (EventKind.CREATED, EventKind.STARTED) and on_start.LABEL in event.labels:
                 # The container's own thread may have dealt with this very start before its event came.
                 if arrival is None or arrival.died or (arrival.over and not arrival.container):
                     arrival = self._arrivals[event.id] = self._new(event.id)
                 new = arrival
-                if event.action == "create":
+                if event.kind is EventKind.CREATED:
                     new.prefetch = background(lambda: self._prefetch(new))
                 elif new.fetch is None and not new.over:
                     new.fetch = background(lambda: self._started(new))
                 return
-            if arrival and event.action == "die":
+            if arrival and event.kind is EventKind.EXITED:
                 arrival.died = True
-            if event.action == "destroy":
+            if event.kind is EventKind.REMOVED:
                 self._arrivals.pop(event.id, None)
         if arrival is None or arrival.over:
             return
-        if event.action in ("die", "destroy"):
+        if event.kind in (EventKind.EXITED, EventKind.REMOVED):
             background(lambda: arrival.fail(_ENDED, stop=False))
-        elif event.action == "kill" and event.labels.get("signal") in _INTERRUPTS and arrival.prompt:
+        elif event.signal in _INTERRUPTS and arrival.prompt:
             # A first process that has set no handler yet would never get the signal.
             background(lambda: arrival.fail("the container was told to end", stop=True))
 
@@ -135,7 +135,7 @@ class StartRestorer:
         self._notices.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}")
 
     def _prefetch(self, arrival: FrozenStart) -> Fetched | None:
-        container = preview(arrival.id, self._pipeline.host)
+        container = self._engine.preview(arrival.id)
         if not (container and (request := self._request(container)) and request.asked):
             return None
         arrival.expect(_EXPECT_FOR)

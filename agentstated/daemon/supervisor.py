@@ -8,15 +8,15 @@ import time
 from contextlib import closing, suppress
 
 from agentstated import heap
+from agentstated.agents.registry import is_agent_process
 from agentstated.capture.options import CaptureOptions
 from agentstated.daemon.start_restore import StartRestorer
 from agentstated.daemon.worker import Worker
 from agentstated.errors import Error
 from agentstated.logs import log
 from agentstated.runtimes.base import Runtime
-from agentstated.agents.registry import is_agent_process
-from agentstated.runtimes.factory import open_runtime
 from agentstated.runtimes.events import Event, EventKind, Events
+from agentstated.runtimes.factory import open_runtime
 from agentstated.spool.destination import Destination
 from agentstated.state import ledger
 
@@ -135,7 +135,9 @@ class Supervisor:
         worker = self._worker(event.id)
         if event.signal not in _FREEZE_AND_THAW:
             worker.notify(event.kind)
-        if event.kind in (EventKind.CREATED, EventKind.STARTED, EventKind.REMOVED) or (event.kind is EventKind.EXITED and not worker.follower):
+        if event.kind in (EventKind.CREATED, EventKind.STARTED, EventKind.REMOVED) or (
+            event.kind is EventKind.EXITED and not worker.follower
+        ):
             worker.poke()
 
     def _worker(self, container: str) -> Worker:

@@ -11,14 +11,13 @@ from agentstated.capture import abandoned
 from agentstated.capture.container import ContainerCapture
 from agentstated.capture.options import CaptureOptions
 from agentstated.capture.result import CaptureResult
-from agentstated.errors import EngineError, Error, NotFoundError
+from agentstated.errors import EngineError, Error, NotFoundError, RemovedError
 from agentstated.logs import log
 from agentstated.runtimes import runner_label
 from agentstated.runtimes.access import Access
-from agentstated.runtimes.container import Container
 from agentstated.runtimes.base import Runtime
+from agentstated.runtimes.container import Container
 from agentstated.runtimes.events import EventKind
-from agentstated.errors import RemovedError
 from agentstated.settings import Settings
 from agentstated.spool.destination import Destination
 from agentstated.state.ledger import Ledgers

@@ -63,6 +63,8 @@ class Container:
     read_only: bool = False
     runtime: str = ""
     image_id: str = ""
+    # The labels and variables that would have chosen something, had they not come with the image.
+    ignored: tuple[str, ...] = ()
     # The folders of its image's layers, topmost first, where the engine reports them.
     layers: tuple[str, ...] = field(default=(), repr=False)
 

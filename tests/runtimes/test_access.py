@@ -1,11 +1,14 @@
 import subprocess
 import time
+from contextlib import closing
+from itertools import islice
 
 import pytest
 
-from agentstated.errors import EngineError, NotFoundError
+from agentstated.errors import EngineError, NotFoundError, RemovedError
 from agentstated.fs.base import Write
-from agentstated.runtimes.docker.runtime import DockerRuntime, RemovedError
+from agentstated.runtimes.docker.runtime import DockerRuntime
+from agentstated.runtimes.events import EventKind
 from tests.rig.tools import require_root
 
 BURST = (
@@ -62,14 +65,20 @@ def test_watches_follow_a_folder_that_appears_moves_and_returns(containers, unti
 
 def test_events_leave_out_our_own_execs(containers):
     engine = DockerRuntime("host")
-    with engine.events(containers.label) as events:
+    with closing(engine.events(containers.label)) as events:
         box = containers.run()
         with engine.attach(engine.inspect(box.id), "exec") as access:
             access.found_state()
             assert access.filesystem.pid_namespace()
             box.exec("true")
             box.stop()
-        assert [next(events).action for _ in range(5)] == ["create", "start", "exec_start", "kill", "die"]
+        assert [event.kind.name for event in islice(events, 5)] == [
+            "CREATED",
+            "STARTED",
+            "EXEC",
+            "STOPPING",
+            "EXITED",
+        ]
 
 
 def test_mistakes_get_one_line(containers, monkeypatch, tmp_path):
@@ -87,7 +96,7 @@ def test_a_paused_container_is_read_without_its_shell(containers):
         access.found_state()
         assert access.filesystem.read("/tmp/a", 9) == b"text"
         box.docker("pause")
-        access.notify("pause")
+        access.notify(EventKind.PAUSED)
         access.filesystem.forget()
         assert access.filesystem.read("/tmp/a", 9) == b"text"
         box.docker("unpause")

@@ -8,12 +8,12 @@ from docker.errors import NotFound
 from agentstated.errors import EngineError
 from agentstated.runtimes.access import Access, Activity
 from agentstated.runtimes.base import IsAgent
-from agentstated.runtimes.events import EventKind
-from agentstated.runtimes.docker.image_fs import ImageFilesystem
 from agentstated.runtimes.container import Container
 from agentstated.runtimes.docker.client import Api
 from agentstated.runtimes.docker.exec_fs import ExecFilesystem
+from agentstated.runtimes.docker.image_fs import ImageFilesystem
 from agentstated.runtimes.docker.inspect import nanoseconds, state_of
+from agentstated.runtimes.events import EventKind
 
 POLL_EVERY = 1.0
 # With no agent state, its processes are polled, and its files ever more rarely.

@@ -30,7 +30,9 @@ TOP_LASTS = 0.5
 # A name may hold anything but two slashes in a row, so those end a record.
 FORMAT = "%f %s %i %u %g %h %b %Y %y %Z %z %n//"
 TIME = rb"(-?\d+) \S+ [\d:]+(?:\.(\d{9}))?(?: [-+]\d{4})? "
-RECORD = re.compile(rb"([0-9a-f]+) (\d+) (\d+) (\d+) (\d+) (\d+) (\d+) " + TIME + TIME + rb"(/.*?)//\n", re.DOTALL)
+RECORD = re.compile(
+    rb"([0-9a-f]+) (\d+) (\d+) (\d+) (\d+) (\d+) (\d+) " + TIME + TIME + rb"(/.*?)//\n", re.DOTALL
+)
 FAILURE = re.compile(r": (?!No such file|Not a directory)([A-Z][\w /]+)$", re.MULTILINE)
 READ = '[ -f "$1" ] && [ "$(stat -c %i "$1")" = "$2" ] && dd if="$1" bs=4096 skip="$3" count="$4"'
 # With a folder of staged files, and where they go. Only what was unpacked in full is moved.

@@ -15,7 +15,7 @@ from agentstated.runtimes.container import Container
 from agentstated.runtimes.docker.archive_api import ArchiveApi
 from agentstated.runtimes.docker.archive_fs import ArchiveFilesystem
 from agentstated.runtimes.docker.client import OWN_CONTAINER, Api
-from agentstated.runtimes.workspace import ENABLE
+from agentstated.runtimes.labels import ENABLE
 
 _IDLE = 5.0
 # Runs its arguments unless it is sent a line first, and so whenever its parent dies.

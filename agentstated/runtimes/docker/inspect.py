@@ -59,15 +59,13 @@ def _mounts(found: Json, shared_volumes: Collection[str]) -> tuple[Mount, ...]:
     return tuple(mounts[path] for path in sorted(mounts))
 
 
-def describe(
-    found: Json, image: Json | None, shared_volumes: Collection[str], host_id: str
-) -> tuple[Container, list[str]]:
-    """Also gives the labels and variables that were ignored. `image` is its config, or None if it is gone."""
+def describe(found: Json, image: Json | None, shared_volumes: Collection[str], host_id: str) -> Container:
+    """`image` is the image's config, or None if it is gone."""
     config, host, state = found["Config"], found["HostConfig"], found["State"]
     name, env, labels = found["Name"].lstrip("/"), environment(config.get("Env")), config.get("Labels") or {}
     own_labels = workspace.own_labels(labels, None if image is None else image.get("Labels") or {})
     own_env = workspace.own_values(env, None if image is None else environment(image.get("Env")))
-    container = Container(
+    return Container(
         id=found["Id"],
         name=name,
         workspace=workspace.workspace_of(name, own_labels, own_env, host_id),
@@ -88,5 +86,5 @@ def describe(
         runtime=host.get("Runtime", ""),
         image_id=found["Image"],
         layers=_layers(found),
+        ignored=(*workspace.ignored(labels, own_labels), *workspace.ignored(env, own_env)),
     )
-    return container, workspace.ignored(labels, own_labels) + workspace.ignored(env, own_env)

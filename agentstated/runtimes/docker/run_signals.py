@@ -8,7 +8,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from agentstated.errors import Error
-from agentstated.runtimes.docker.runtime import DockerRuntime
+from agentstated.runtimes.base import Runtime
 
 _TICK = 0.05
 
@@ -22,7 +22,7 @@ class Relay:
     def send(self, number: int) -> None:
         self._queue.put(number)
 
-    def open(self, engine: DockerRuntime, container: str, kill_at: Callable[[], float]) -> None:
+    def open(self, engine: Runtime, container: str, kill_at: Callable[[], float]) -> None:
         """`kill_at` gives the monotonic time, so far, at which the container must be killed."""
 
         def pass_on() -> None:

@@ -13,16 +13,16 @@ from agentstated.logs import log
 from agentstated.runtimes.access import Access, FetchedImage
 from agentstated.runtimes.base import EarlyAttach, ExitDelay, Freezer, IsAgent
 from agentstated.runtimes.container import Container, State
-from agentstated.runtimes.procfs.exit_delay import OutputStreams
-from agentstated.runtimes.workspace import own_labels, workspace_of
-from agentstated.runtimes.docker.signals import ApiFreezer
 from agentstated.runtimes.docker.client import OWN_CONTAINER, Api, RejectedError
 from agentstated.runtimes.docker.events import DockerEvents
 from agentstated.runtimes.docker.inspect import Json, describe, state_of
+from agentstated.runtimes.docker.signals import ApiFreezer
 from agentstated.runtimes.procfs import early_attach
 from agentstated.runtimes.procfs.access import DirectAccess
+from agentstated.runtimes.procfs.exit_delay import OutputStreams
 from agentstated.runtimes.procfs.pinned_process import PinnedProcess, UnreachableError
 from agentstated.runtimes.procfs.process_table import ProcessTable
+from agentstated.runtimes.workspace import own_labels, workspace_of
 from agentstated.settings import AccessMode
 
 # Under these, the pid on the host is a sandbox's, and its root is not the container's.
@@ -79,9 +79,9 @@ class DockerRuntime:
             image = None
         volumes = (mount["Name"] for mount in found.get("Mounts") or () if mount["Type"] == "volume")
         shared = [name for name in volumes if self._api.statuses(volume=name).keys() - {found["Id"]}]
-        container, ignored = describe(found, image, shared, self.host_id)
-        if ignored:
-            self._report_once(container.name, ", ".join(ignored), image is None)
+        container = describe(found, image, shared, self.host_id)
+        if container.ignored:
+            self._report_once(container.name, ", ".join(container.ignored), image is None)
         return container
 
     def preview(self, container: str) -> Container | None:
@@ -133,7 +133,11 @@ class DockerRuntime:
     def _attach_at_start(self, container: str, mode: AccessMode, over: threading.Event) -> Access | None:
         if mode == "exec":
             return None
-        if not (caught := early_attach.catch(self._table, container, lambda: self.inspect(container), over, self.exit_delay)):
+        if not (
+            caught := early_attach.catch(
+                self._table, container, lambda: self.inspect(container), over, self.exit_delay
+            )
+        ):
             return None
         described, first = caught
         if self.is_sandboxed(described):
@@ -171,7 +175,9 @@ class DockerRuntime:
 
             return ImageFilesystem(self._api, container)
 
-        access = DirectAccess(container, first, self._table, lambda: self.is_removed(container.id), fetch_image)
+        access = DirectAccess(
+            container, first, self._table, lambda: self.is_removed(container.id), fetch_image
+        )
         self._attached[container.id] = access
         return access
 

@@ -38,14 +38,17 @@ class ApiFreezer:
 
     def resume(self, container: str) -> None:
         self._run_beside(container, _DESCENDANTS, "CONT", user="0")
-        with suppress(NotFoundError, RejectedError), self._api.calling("resume a container", container) as client:
+        with (
+            suppress(NotFoundError, RejectedError),
+            self._api.calling("resume a container", container) as client,
+        ):
             client.kill(container, "CONT")
 
     def tell(self, container: str, line: str) -> None:
         self._run_beside(container, 'printf "%s\\n" "$1" >>/proc/1/fd/2', line)
 
     def _run_beside(self, container: str, script: str, argument: str, user: str = "") -> None:
-        """Run a script in which pid 1 is the container's first process, if it has a shell and such a pid 1."""
+        """Run a script, if the container has a shell and pid 1 there is its own first process."""
         with suppress(NotFoundError, RejectedError), self._api.calling("run a shell", container) as client:
             if not client.inspect_container(container)["HostConfig"].get("PidMode"):
                 command = ["sh", "-c", script, OWN_EXEC, argument]

@@ -29,7 +29,9 @@ class ContainerFilesystem(LocalFilesystem):
     def __init__(
         self, container: Container, table: ProcessTable, first: PinnedProcess, lost: Callable[[], bool]
     ) -> None:
-        scope = SearchScope(container.created_ns, {mount.path: mount.type == "bind" for mount in container.mounts})
+        scope = SearchScope(
+            container.created_ns, {mount.path: mount.type == "bind" for mount in container.mounts}
+        )
         super().__init__(os.dup(first.root), scope, first.owners)
         self._namespace = first.pid_namespace
         self._mount_of = container.mount_of
@@ -68,7 +70,14 @@ class DirectAccess(Access):
     reason = "its files can be reached through /proc"
     filesystem: ContainerFilesystem
 
-    def __init__(self, container: Container, first: PinnedProcess, table: ProcessTable, is_removed: Callable[[], bool], fetch_image: Callable[[], FetchedImage]) -> None:
+    def __init__(
+        self,
+        container: Container,
+        first: PinnedProcess,
+        table: ProcessTable,
+        is_removed: Callable[[], bool],
+        fetch_image: Callable[[], FetchedImage],
+    ) -> None:
         """Takes over `first`. The two functions ask the engine, where /proc has no answer."""
         self.container = container
         self._first, self._hold, self._pidfd = first, first.hold, first.pidfd
@@ -112,8 +121,10 @@ class DirectAccess(Access):
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
             poll_at = self._polled + POLL_EVERY if self._watches and self._watches.incomplete else None
-            idle_at = self._fetched and self._fetched.close_if_idle()
-            until = min((moment for moment in (deadline, poll_at, idle_at) if moment is not None), default=None)
+            idle_at = self._fetched.close_if_idle() if self._fetched else None
+            until = min(
+                (moment for moment in (deadline, poll_at, idle_at) if moment is not None), default=None
+            )
             ready = readable([self._pidfd, self._wakeup], None if until is None else until - time.monotonic())
             if self._wakeup in ready:
                 os.eventfd_read(self._wakeup)
@@ -171,7 +182,7 @@ class DirectAccess(Access):
         self._resources.close()
 
     def _lost(self) -> bool:
-        """The engine is asked last: its answer takes longer than many reads, and Podman's waits for a hold."""
+        """The engine is asked last: an answer takes as long as many reads, and Podman's waits for a hold."""
         if not self._removed and self._first.ended and not self._first.mount.mounted:
             self._removed = self._is_removed()
         return self._removed

@@ -24,7 +24,11 @@ _DESCRIBED_WITHIN = 0.5
 
 
 def catch(
-    census: ProcessTable, container: str, inspect: Callable[[], Container], over: threading.Event, exit_delay: ExitDelay | None
+    census: ProcessTable,
+    container: str,
+    inspect: Callable[[], Container],
+    over: threading.Event,
+    exit_delay: ExitDelay | None,
 ) -> tuple[Container, PinnedProcess] | None:
     """Wait for a new container to start. None if `over` is set first, or if it cannot be caught."""
     deadline = time.monotonic() + WAITS_FOR

@@ -1,6 +1,6 @@
 """Keeping the engine from removing a container until its last files are read.
 
-Each way of doing so is a set of open files, so a hold ends when this process does. The engine sets a limit too.
+Each way of doing so is a set of open files, so a hold ends when this process does. Each has a time limit.
 """
 
 import fcntl

@@ -51,7 +51,9 @@ class PinnedProcess:
         self.root = kept(os.open(f"/proc/{pid}/root", os.O_PATH | os.O_DIRECTORY))
         self.pid_namespace = os.stat(f"/proc/{pid}/ns/pid").st_ino
         self.owners = owners_of(pid)
-        self.hold = Hold(container, self.pidfd, self.exit_delay.handles(container, pid) if self.exit_delay else [])
+        self.hold = Hold(
+            container, self.pidfd, self.exit_delay.handles(container, pid) if self.exit_delay else []
+        )
         stack.callback(self.hold.drop)
         self.mount = RootMount(pid, self.root)
         stack.callback(self.mount.close)

@@ -4,6 +4,7 @@ The engine's mount table is read through the first process's parent, which is co
 The container's own table could name any folder of the host as a layer.
 """
 
+import io
 import os
 import posixpath
 import re
@@ -31,7 +32,7 @@ class _Entry(NamedTuple):
 
 class RootMount:
     def __init__(self, pid: int, root: int) -> None:
-        """`root` is a handle on the container's root. It keeps the mount's device number from being reused."""
+        """`root` is a handle on the container's root. It keeps the device number from being reused."""
         device = os.fstat(root).st_dev
         self._line = re.compile(rb"^\d+ \d+ %d:%d / .*" % (os.major(device), os.minor(device)), re.MULTILINE)
         self._lock = threading.Lock()
@@ -41,7 +42,7 @@ class RootMount:
         try:
             parent = parent_of(pid)
             # Both stay usable once the parent has exited.
-            self._table = self._resources.enter_context(Path(f"/proc/{parent}/mountinfo").open("rb", 0))
+            self._table = self._resources.enter_context(io.FileIO(f"/proc/{parent}/mountinfo"))
             self._engine_root = os.open(f"/proc/{parent}/root", os.O_PATH | os.O_DIRECTORY)
             self._resources.callback(os.close, self._engine_root)
             self._entry = self._find()
@@ -62,7 +63,7 @@ class RootMount:
             return self._mounted
 
     def image(self, owners: Owners | None, reported: Sequence[str]) -> LayeredFilesystem | None:
-        """The lower layers, if they can be read in full. FUSE names none, so `reported` by the engine serve."""
+        """The lower layers, if they can be read in full. For FUSE, those that the engine `reported`."""
         if self._entry is None:
             return None
         if self._entry.type == _FUSE:
