@@ -15,10 +15,11 @@ from agentstated.units import parse_duration, parse_size
 
 PREFIX = "AGENTSTATED_"
 SYSTEM_FILE = "/etc/agentstated/config.toml"
+SYSTEM_KEY_FILE = "/var/lib/agentstated/secrets.key"
 MACHINE_ID = "/etc/machine-id"
 MAX_FILE_SIZE = 1 << 20
 
-_PATHS = ("store", "state_dir", "encryption.identity_file")
+_PATHS = ("store", "state_dir", "encryption.identity_file", "secrets.key_file")
 _S3_URL = r"s3://[A-Za-z0-9][A-Za-z0-9._-]{1,254}(/(?!\.\.?(/|$))[^/\x00-\x1f\x7f]+)*/?"
 _ENDPOINT_URL = r"https?://[^/@\s]+(/\S*)?"
 
@@ -40,7 +41,9 @@ def load(
         "store": _Given(_user_path(env, "XDG_DATA_HOME", ".local/share") + "/store", "default"),
         "state_dir": _Given(_user_path(env, "XDG_STATE_HOME", ".local/state"), "default"),
     }
-    if file := find_file(path, env):
+    file = find_file(path, env)
+    given["secrets.key_file"] = _Given(_default_key_file(file, env), "default")
+    if file:
         given |= _from_file(file)
     given |= _from_environment(env)
     given |= {name: _Given(value, "command line") for name, value in overrides.items() if value is not None}
@@ -52,7 +55,19 @@ def load(
     settings = msgspec.convert(tree, Settings)
     if settings.s3.kms_key_id and settings.s3.server_side_encryption not in ("aws:kms", "aws:kms:dsse"):
         raise UsageError('s3.kms_key_id would be ignored; set s3.server_side_encryption to "aws:kms" as well')
+    for name, folder in (("store", settings.store), ("state_dir", settings.state_dir)):
+        if f"{settings.secrets.key_file}/".startswith(folder.rstrip("/") + "/"):
+            raise UsageError(
+                f"secrets.key_file {settings.secrets.key_file} lies in {name}; move it elsewhere"
+            )
     return settings
+
+
+def _default_key_file(config_file: str | None, env: Mapping[str, str]) -> str:
+    """The system service can write only under /var/lib, and root's commands must find the same key."""
+    if env.get("XDG_DATA_HOME") == "/var/lib" or (config_file == SYSTEM_FILE and os.geteuid() == 0):
+        return SYSTEM_KEY_FILE
+    return _user_path(env, "XDG_CONFIG_HOME", ".config") + "/secrets.key"
 
 
 def find_file(path: str | None = None, env: Mapping[str, str] = os.environ) -> str | None:

@@ -61,6 +61,12 @@ class EncryptionSettings(Section, frozen=True):
     identity_file: str | None = None
 
 
+class SecretsSettings(Section, frozen=True):
+    seal: bool = True
+    # `config.load` gives it its default.
+    key_file: str | None = None
+
+
 class RetentionSettings(Section, frozen=True):
     prune_every: Seconds = DAY
     thin_after: Seconds = 30 * DAY
@@ -91,5 +97,6 @@ class Settings(Section, frozen=True, kw_only=True):
     s3: S3Settings = S3Settings()
     folder: FolderSettings = FolderSettings()
     encryption: EncryptionSettings = EncryptionSettings()
+    secrets: SecretsSettings = SecretsSettings()
     retention: RetentionSettings = RetentionSettings()
     metrics: MetricsSettings = MetricsSettings()

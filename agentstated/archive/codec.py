@@ -34,9 +34,10 @@ class Codec:
 
     @classmethod
     def from_settings(cls, settings: EncryptionSettings) -> Self:
-        identities = _read_identities(settings.identity_file) if settings.identity_file else []
+        file = settings.identity_file
+        identities = read_identities(file, "encryption.identity_file") if file else []
         # Whoever holds a key expects encryption, so a missing list of recipients never means plaintext.
-        recipients = [_recipient(text) for text in settings.recipients] or [i.to_public() for i in identities]
+        recipients = list(map(parse_recipient, settings.recipients)) or [i.to_public() for i in identities]
         return cls(recipients, identities)
 
     @property
@@ -82,7 +83,7 @@ def is_encrypted(block: bytes) -> bool:
     return block.startswith(_AGE)
 
 
-def _recipient(text: str) -> Any:
+def parse_recipient(text: str) -> Any:
     try:
         return pyrage.x25519.Recipient.from_str(text.strip())
     except pyrage.RecipientError:
@@ -90,14 +91,14 @@ def _recipient(text: str) -> Any:
         raise UsageError("encryption.recipients holds a value that is no age public key (age1...)") from None
 
 
-def _read_identities(path: str) -> list[Any]:
+def read_identities(path: str, setting: str) -> list[Any]:
     try:
         lines = [line.strip() for line in Path(path).read_text("utf-8-sig").splitlines()]
         identities = [pyrage.x25519.Identity.from_str(line) for line in lines if line and line[0] != "#"]
     except OSError as error:
-        raise DecryptionError(f"cannot read encryption.identity_file {path}: {error.strerror}") from None
+        raise DecryptionError(f"cannot read {setting} {path}: {error.strerror}") from None
     except (pyrage.IdentityError, UnicodeDecodeError):
         identities = []
     if not identities:
-        raise DecryptionError(f"encryption.identity_file {path} is not a file of age private keys")
+        raise DecryptionError(f"{setting} {path} is not a file of age private keys")
     return identities

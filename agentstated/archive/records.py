@@ -22,6 +22,25 @@ Size = Annotated[int, Meta(ge=0)]
 Piece = tuple[str, Annotated[int, Meta(gt=0, le=MAX_PIECE)]]
 # Where a piece is packed: the object, the offset and length of a block there, the offset in that block.
 Place = tuple[str, Size, Size, Size]
+# A run of `*`: its offset and length, where its bytes start in the seal's box, the name of its variable or
+# rule, and a checksum of the masked bytes before it.
+Mask = tuple[Size, Size, Size, str, Size]
+
+
+class Seal(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Some of the masks in a file or a link's target, with the bytes that they hide."""
+
+    masks: tuple[Mask, ...]
+    # The key of the workspace in which it was made.
+    workspace: str = ""
+    # An age file. Empty if no copy was kept.
+    box: bytes = b""
+    # Names the box's recipients.
+    key: str = ""
+    # A keyed digest of what the box holds.
+    check: str = ""
+    # Set if the box holds the true form of this part of the entry's path instead.
+    name: str = ""
 
 
 class Entry(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -45,6 +64,7 @@ class Entry(Struct, frozen=True, omit_defaults=True, gc=False):
     sparse: bool = False
     # The files that share this value are hard links to one inode. Each lists all of its pieces.
     hard_link: str = ""
+    seals: tuple[Seal, ...] = ()
 
 
 class Base(Struct, frozen=True, omit_defaults=True):
@@ -70,7 +90,7 @@ class Changes(Struct, omit_defaults=True):
     # Paths that came with the image or the checkout, and that a restore should delete.
     deleted: list[str] = field(default_factory=list)
     files: dict[str, Entry] = field(default_factory=dict)
-    # As `files`, but the pieces follow those that the file already has.
+    # As `files`, but the pieces and the seals follow those that the file already has.
     appended: dict[str, Entry] = field(default_factory=dict)
     skipped: dict[str, Skip] = field(default_factory=dict)
     # The base's version of each path that this checkpoint is the first to change or delete.
@@ -167,6 +187,16 @@ class Checkpoint(Struct, frozen=True):
 
 
 T = TypeVar("T")
+
+
+def extension(before: Entry, after: Entry) -> Entry | None:
+    """`after` as `Changes.appended` holds it, or None if it does not merely add to `before`."""
+    pieces, seals = len(before.pieces), len(before.seals)
+    if not before.type == after.type == "file":
+        return None
+    if after.pieces[:pieces] != before.pieces or after.seals[:seals] != before.seals:
+        return None
+    return msgspec.structs.replace(after, pieces=after.pieces[pieces:], seals=after.seals[seals:])
 
 
 def digest(data: bytes | memoryview) -> str:

@@ -65,7 +65,9 @@ class State(Struct):
             before = self.files.get(path)
             if before is None or before.size + sum(size for _, size in entry.pieces) != entry.size:
                 raise DamagedError(f"an append to {path!r} does not fit the version before it")
-            self._put(path, replace(entry, pieces=before.pieces + entry.pieces))
+            self._put(
+                path, replace(entry, pieces=before.pieces + entry.pieces, seals=before.seals + entry.seals)
+            )
         self.skipped.update(changes.skipped)
         self.originals.update(changes.originals)
         self.bases.update(changes.bases)

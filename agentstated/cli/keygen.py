@@ -5,16 +5,13 @@ examples:
 """
 
 import json
-import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-import pyrage
-
 from agentstated.cli import terminal
 from agentstated.errors import Exit, RefusedError
+from agentstated.redact.keyring import write_key
 from agentstated.settings import Settings
-from agentstated.state.directory import make_private
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -24,19 +21,12 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace, settings: Settings) -> int:
     path = Path(args.output).absolute()
-    identity = pyrage.x25519.Identity.generate()
-    public = str(identity.to_public())
-    make_private(path.parent)
     try:
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        public = write_key(path)
     except FileExistsError:
         raise RefusedError(
             f"{path} exists, and may be the only key to a session: choose another file"
         ) from None
-    with open(descriptor, "w") as file:
-        file.write(f"# public key: {public}\n{identity}\n")
-        file.flush()
-        os.fsync(descriptor)
     if args.json:
         terminal.print_json({"public_key": public, "identity_file": str(path)})
         return Exit.OK

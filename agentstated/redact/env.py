@@ -60,23 +60,23 @@ def _is_secret(name: str, value: str) -> bool:
     if _URL.match(value):
         return "WEBHOOK" in words and any(_is_random(part) for part in value.split("/")[3:])
     is_password = any("PASS" in word or word in ("PWD", "PW") for word in words)
-    return _is_distinctive(value, SHORTEST_PASSWORD if is_password else SHORTEST_SECRET)
+    return is_distinctive(value, SHORTEST_PASSWORD if is_password else SHORTEST_SECRET)
 
 
 def _embedded(value: str) -> Iterator[str]:
     """The credentials inside a URL, a connection string, a header or a JSON document."""
     for user, password in _USER_INFO.findall(value):
-        if _is_distinctive(password, SHORTEST_PASSWORD) and not password.startswith("$"):
+        if is_distinctive(password, SHORTEST_PASSWORD) and not password.startswith("$"):
             yield from (password, unquote(password, errors="surrogateescape"))
         if _is_random(user):
             yield user
     for pattern in (_PARAMETER, _HEADER, _JSON_SECRET):
         for secret in pattern.findall(value):
-            if _is_distinctive(secret, SHORTEST_SECRET) and not _is_path(secret) and secret[0] != "$":
+            if is_distinctive(secret, SHORTEST_SECRET) and not _is_path(secret) and secret[0] != "$":
                 yield secret
 
 
-def _is_distinctive(value: str, shortest: int) -> bool:
+def is_distinctive(value: str, shortest: int) -> bool:
     """Whether ordinary text is unlikely to hold `value`. Words count only at a passphrase's length."""
     if len(value) < shortest or len(set(value)) < 4:
         return False

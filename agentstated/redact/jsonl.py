@@ -2,11 +2,12 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
-from agentstated.agents.claude.thinking import signed_spans
-
+#: A start, an end, and the name of the variable or rule.
 Span = tuple[int, int, str]
+#: Gives the parts of a whole line that a mask would void.
+SignedSpans = Callable[[bytes], Sequence[tuple[int, int]]]
 
 #: A longer line is not parsed, which bounds the memory that reading a range takes.
 LONGEST_LINE = 16 * 1024 * 1024
@@ -19,20 +20,25 @@ _STRING = re.compile(rb'(?s)"((?:[^"\\]++|\\.)*+)"?')
 _STRUCTURAL = re.compile(rb'[^"]*+"|(?:[\s0-9.,:eE+\[\]{}-]|true|false|null)*+\Z')
 
 
-def narrow(data: bytes, spans: list[Span]) -> tuple[list[Span], list[Span]]:
+def unsigned(line: bytes) -> Sequence[tuple[int, int]]:
+    return ()
+
+
+def narrow(data: bytes, spans: list[Span], signed_spans: SignedSpans) -> tuple[list[Span], list[Span]]:
     """Split `spans` into those to mask and those that must stay because they are signed.
 
     `data` holds the whole line of each span, or more than LONGEST_LINE of it.
     """
     masked: list[Span] = []
     signed: list[Span] = []
-    line = _Line(b"", 0, -1)
+    line = _Line(b"", 0, -1, unsigned)
     for start, end, name in sorted(piece for span in spans for piece in _by_line(data, span)):
         if start > line.end:
             line_end = data.find(b"\n", start)
-            line = _Line(data, data.rfind(b"\n", 0, start) + 1, line_end if line_end >= 0 else len(data))
+            line_end = line_end if line_end >= 0 else len(data)
+            line = _Line(data, data.rfind(b"\n", 0, start) + 1, line_end, signed_spans)
         if any(_clip(line.signed, start, end)):
-            signed.append((start, end, f"thinking:{name}"))
+            signed.append((start, end, name))
             continue
         pieces = _clip(line.strings(), start, end) if _STRUCTURAL.match(data, start, end) else [(start, end)]
         for piece in pieces:
@@ -43,7 +49,7 @@ def narrow(data: bytes, spans: list[Span]) -> tuple[list[Span], list[Span]]:
 
 
 class _Line:
-    def __init__(self, data: bytes, start: int, end: int) -> None:
+    def __init__(self, data: bytes, start: int, end: int, signed_spans: SignedSpans) -> None:
         self.start, self.end = start, end
         self._text = data[start:end] if end - start <= LONGEST_LINE else b""
         self._strings: list[tuple[int, int]] | None = None

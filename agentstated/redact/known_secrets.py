@@ -1,46 +1,83 @@
 """The credentials that one container is known to hold. They stay in memory, and are never forgotten."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
-from agentstated.archive.records import digest
+from agentstated.redact.detection import LOGIN
 from agentstated.redact.env import live_secrets
+from agentstated.redact.known_values import KnownValues
 from agentstated.redact.masker import Masker
 
-# A container could make up secrets without end, to slow everything down.
-_MOST = 2_000
-_LONGEST = 64 << 10
+_LONGEST_NAME = 64
+# A longer value is learned in parts, as a file is read with a margin of the longest one's length.
+_LONGEST = 16 << 10
+_MOST_REMEMBERED = 200_000
+# Up to this many values share one index, so that a usual container costs one pass over its bytes.
+_ONE_INDEX = 128
 
 
 def check(secret: bytes) -> str:
-    """Enough to recognise a secret where it lay, and too little to tell it."""
-    return digest(secret)[:6]
+    return ""
 
 
 class KnownSecrets:
-    def __init__(self, always: Collection[str]) -> None:
+    def __init__(self, always: Collection[str] = ()) -> None:
+        """The variables in `always` are secret whatever they look like."""
         self.always = set(always)
-        self._secrets: dict[bytes, str] = {}
-        self._by_name: dict[str, list[bytes]] = {}
+        # Grows with each new secret.
+        self.generation = 0
+        self._names: dict[bytes, str] = {}
+        self._unindexed: dict[bytes, str] = {}
+        self._indexes: list[KnownValues] = []
+        self._masker = Masker([])
         self._judged: set[tuple[str, str]] = set()
-        self.masker = Masker({})
+        self._expected: set[tuple[str, int]] = set()
+
+    @property
+    def masker(self) -> Masker:
+        """Each index is over twice the size of the next, so a value is indexed only a few times."""
+        if self._unindexed:
+            names, self._unindexed = self._unindexed, {}
+            while self._indexes and len(self._indexes[-1].names) <= max(2 * len(names), _ONE_INDEX):
+                names = {**self._indexes.pop().names, **names}
+            self._indexes.append(KnownValues(names))
+            self._masker = Masker(tuple(self._indexes))
+        return self._masker
 
     def learn_environment(self, env: Mapping[str, str], *, again: bool = False) -> None:
         if news := env.items() - (set() if again else self._judged):
-            if len(self._judged) > 10 * _MOST:
+            if len(self._judged) > _MOST_REMEMBERED:
                 self._judged.clear()
             self._judged |= news
             self.learn(live_secrets(dict(news), self.always))
+            self._learn_expected(news)
 
     def learn_tokens(self, tokens: Mapping[str, str]) -> None:
+        """Values that are secret whatever they look like, by name."""
         self.learn(live_secrets(tokens, tokens))
 
-    def learn(self, secrets: Mapping[bytes, str]) -> None:
-        news = [(s, name) for s, name in secrets.items() if s not in self._secrets and len(s) <= _LONGEST]
-        if news := news[: _MOST - len(self._secrets)]:
-            self._secrets.update(news)
-            for secret, name in news:
-                self._by_name.setdefault(name, []).append(secret)
-            self.masker = Masker(self._secrets)
+    def learn_login(self, tokens: Mapping[str, str]) -> None:
+        """The agent's own login tokens, by name. No copy of them is stored, not even a sealed one."""
+        self.learn({value: LOGIN + name for value, name in live_secrets(tokens, tokens).items()})
 
-    def named(self, names: Collection[str]) -> Iterator[tuple[str, bytes]]:
-        return ((name, secret) for name in names for secret in self._by_name.get(name, ()))
+    def expect(self, variables: Iterable[tuple[str, int]]) -> None:
+        """A variable with one of these names and lengths is secret: a restore may have filled a mask."""
+        if news := set(variables) - self._expected:
+            self._expected |= news
+            self._learn_expected(self._judged)
+
+    def learn(self, secrets: Mapping[bytes, str]) -> None:
+        for value, name in secrets.items():
+            if len(name) > _LONGEST_NAME or value in name.encode(errors="replace") or not name.isprintable():
+                name = LOGIN if name.startswith(LOGIN) else "secret"
+            for start in range(0, len(value), _LONGEST):
+                part = value[min(start, max(0, len(value) - _LONGEST)) :][:_LONGEST]
+                known = self._names.get(part)
+                if known is None or (name.startswith(LOGIN) and not known.startswith(LOGIN)):
+                    self._names[part] = self._unindexed[part] = name
+                    self.generation += 1
+
+    def _learn_expected(self, variables: Iterable[tuple[str, str]]) -> None:
+        for name, text in variables if self._expected else ():
+            value = text.strip().encode(errors="surrogateescape")
+            if (name, len(value)) in self._expected:
+                self.learn({value: name})

@@ -1,167 +1,144 @@
 """Hides credentials behind `*` bytes of the same length, so that offsets and sizes stay true."""
 
-import json
-from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
-from typing import Literal
-from urllib.parse import quote_from_bytes
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import itemgetter
+from typing import Literal, NamedTuple
 
-from ahocorasick_rs import BytesAhoCorasick, Implementation, MatchKind
+from agentstated.redact import detection, jsonl
+from agentstated.redact.jsonl import SignedSpans, Span, unsigned
+from agentstated.redact.known_values import KnownValues
 
-from agentstated.redact import assignments, jsonl, patterns
-from agentstated.redact.jsonl import Span
-
-#: "plain" masks live secrets. "output" adds well-known token shapes and assignments.
+#: "plain" masks known secrets. "output" adds those that their shape or their context gives away.
 #: "transcript" is "output" that keeps JSON valid and signed thinking intact.
 Style = Literal["plain", "output", "transcript"]
 Read = Callable[[int, int], bytes]
 
-_ANCHOR_LENGTH = 16
-_NOTHING: frozenset[str] = frozenset()
+
+class Window(NamedTuple):
+    """A range of a file, with the spans to mask in it. They are sorted, and none touches another."""
+
+    raw: bytes
+    spans: Sequence[Span] = ()
+    # `thinking:NAME` for each secret that has to stay.
+    flags: frozenset[str] = frozenset()
+
+    @property
+    def names(self) -> frozenset[str]:
+        return self.flags.union(name for _, _, name in self.spans)
+
+    def masked(self) -> bytes:
+        if not self.spans:
+            return self.raw
+        masked = bytearray(self.raw)
+        for start, end, _ in self.spans:
+            masked[start:end] = b"*" * (end - start)
+        return bytes(masked)
 
 
 class Masker:
-    """Masks `secrets`, a map from value to variable name. Immutable, and safe to share between threads."""
+    """Immutable, and safe to share between threads."""
 
-    def __init__(self, secrets: Mapping[bytes, str]) -> None:
-        self._names = {form: name for secret, name in secrets.items() if secret for form in _forms(secret)}
-        self._longest = max(map(len, self._names), default=0)
-        self._by_anchor: dict[bytes, list[bytes]] = {}
-        for form in self._names:
-            self._by_anchor.setdefault(form[:_ANCHOR_LENGTH], []).append(form)
-        self._torn_starts = [(form[: _torn_length(form)], form) for form in self._names]
+    def __init__(self, secrets: Mapping[bytes, str] | Sequence[KnownValues]) -> None:
+        """Takes a map from value to variable name, or indexes of such maps."""
+        self._indexes = secrets if isinstance(secrets, Sequence) else [KnownValues(secrets)]
+        self._longest = max((index.longest for index in self._indexes), default=0)
 
-    def mask(self, data: bytes, style: Style) -> tuple[bytes, frozenset[str]]:
-        """A whole file masked, and the names of what was. `thinking:NAME` flags a secret that had to stay."""
+    def scan(self, data: bytes, style: Style, signed: SignedSpans = unsigned) -> Window:
+        """Find what to mask in a whole file."""
         spans = self._find(data, style)
-        return _apply(data, spans, 0, len(data), style) if spans else (data, _NOTHING)
+        return _window(data, spans, 0, len(data), style, signed) if spans else Window(data)
 
-    def read(
-        self, read: Read, size: int, offset: int, length: int, style: Style
-    ) -> tuple[bytes, frozenset[str]]:
-        """A range of what `mask` gives for a file of `size` bytes, fetched with `read(offset, length)`."""
+    def scan_range(
+        self, read: Read, size: int, offset: int, length: int, style: Style, signed: SignedSpans = unsigned
+    ) -> Window:
+        """A range of what `scan` gives for a file of `size` bytes, fetched with `read(offset, length)`."""
         end = min(size, offset + length)
         if end <= offset:
-            return b"", _NOTHING
+            return Window(b"")
         behind = self._longest
         if style != "plain":
-            behind = max(behind, patterns.LONGEST) + 2 * jsonl.LOOKBEHIND
-        # The window's end passes for a torn end of file, which is harmless that far past the range.
+            behind = max(behind, detection.LONGEST) + 2 * jsonl.LOOKBEHIND
+        # The end of what is read passes for a torn end of file, which is harmless that far past the range.
         base, stop = max(0, offset - behind), min(size, end + self.reach(style))
         data = read(base, stop - base)
         first, last = offset - base, min(end - base, len(data))
         spans = [span for span in self._find(data, style) if span[0] < last and span[1] > first]
         if not spans or last <= first:
-            return data[first:last], _NOTHING
+            return Window(data[first:last])
         if style == "transcript":
             before = b"" if b"\n" in data[: first + 1] else _rest_of_line_before(read, base)
             after = b"" if data.find(b"\n", last - 1) >= 0 else _rest_of_line(read, base + len(data), size)
             shift = len(before)
             data, first, last = before + data + after, first + shift, last + shift
             spans = [(start + shift, stop + shift, name) for start, stop, name in spans]
-        return _apply(data, spans, first, last, style)
+        return _window(data, spans, first, last, style, signed)
+
+    def mask(self, data: bytes, style: Style, signed: SignedSpans = unsigned) -> tuple[bytes, frozenset[str]]:
+        """A whole file masked, and the names of what was."""
+        window = self.scan(data, style, signed)
+        return window.masked(), window.names
+
+    def read(
+        self, read: Read, size: int, offset: int, length: int, style: Style, signed: SignedSpans = unsigned
+    ) -> tuple[bytes, frozenset[str]]:
+        """A range of what `mask` gives."""
+        window = self.scan_range(read, size, offset, length, style, signed)
+        return window.masked(), window.names
 
     def reach(self, style: Style) -> int:
         """How far back from the end of a file an append can change its masked view.
 
         The exception is a transcript's torn last line, which is masked even where it will turn out signed.
         """
-        return self._longest if style == "plain" else max(self._longest + len(rb"\u0000"), patterns.LOOKAHEAD)
+        if style == "plain":
+            return self._longest
+        return max(self._longest + len(rb"\u0000"), detection.LOOKAHEAD)
 
     def text(self, s: str) -> str:
-        """A title, name or log message with its secrets and tokens masked."""
+        """A title or a log message with its secrets and tokens masked."""
         masked, names = self.mask(s.encode(errors="surrogatepass"), "output")
         return masked.decode(errors="replace") if names else s
 
-    @cached_property
-    def _secret_search(self) -> "_Search":
-        return _Search(list(self._by_anchor))
-
-    @cached_property
-    def _full_search(self) -> "_Search":
-        return _Search(list({*self._by_anchor, *patterns.ANCHORS}))
+    def known(self, data: bytes) -> list[Span]:
+        """The known secrets that `data` holds whole."""
+        return merge(span for index in self._indexes for span in index.find(data, torn=False))
 
     def _find(self, data: bytes, style: Style) -> list[Span]:
-        if style == "plain" and not self._names:
-            return []
-        spans = self._torn(data)
-        search = self._secret_search if style == "plain" else self._full_search
-        for start, anchor in search.occurrences(data):
-            for form in self._by_anchor.get(anchor, ()):
-                if data.startswith(form, start):
-                    spans.append((start, start + len(form), self._names[form]))
-            if style != "plain" and anchor in patterns.ANCHORS:
-                spans.extend(patterns.spans(data, start, anchor))
+        spans = [span for index in self._indexes for span in index.find(data)]
         if style != "plain":
-            named = {span[:2] for span in spans}
-            for start, anchor in _ASSIGNMENTS.occurrences(data):
-                spans.extend(span for span in assignments.spans(data, start, anchor) if span[:2] not in named)
-        return spans
-
-    def _torn(self, data: bytes) -> list[Span]:
-        """The secrets that `data` ends in the middle of."""
-        spans = []
-        for head, form in self._torn_starts:
-            start = data.find(head, max(0, len(data) - len(form) + 1))
-            while start >= 0 and not form.startswith(data[start:]):
-                start = data.find(head, start + 1)
-            if start >= 0:
-                spans.append((start, len(data), self._names[form]))
+            spans += detection.find(data)
         return spans
 
 
-class _Search:
-    """Finds every occurrence of some short literals, overlapping ones too."""
-
-    def __init__(self, anchors: list[bytes]) -> None:
-        self._anchors = anchors
-        # Only the leftmost kind of search is vectorised, so the other runs just where that one hits.
-        self._leftmost = BytesAhoCorasick(anchors, MatchKind.LeftmostLongest, Implementation.ContiguousNFA)
-        self._every = BytesAhoCorasick(anchors, MatchKind.Standard, Implementation.ContiguousNFA)
-
-    def occurrences(self, data: bytes) -> Iterator[tuple[int, bytes]]:
-        for _, start, end in self._leftmost.find_matches_as_indexes(data):
-            nearby = data[start : end + _ANCHOR_LENGTH]
-            for index, distance, _ in self._every.find_matches_as_indexes(nearby, overlapping=True):
-                if start + distance < end:
-                    yield start + distance, self._anchors[index]
+def merge(spans: Iterable[Span]) -> list[Span]:
+    """Join the spans that overlap or touch. A variable's name says more than a rule's, so it is kept."""
+    merged: list[Span] = []
+    for start, end, name in sorted(spans, key=lambda span: (span[0], -span[1])):
+        if merged and start <= merged[-1][1]:
+            first, last, earlier = merged[-1]
+            merged[-1] = (first, max(last, end), max(earlier, name, key=detection.rank))
+        else:
+            merged.append((start, end, name))
+    return merged
 
 
-# Apart from the rest, as a search for more than 64 literals is not vectorised.
-_ASSIGNMENTS = _Search(list(assignments.ANCHORS))
+def clip(spans: Sequence[Span], first: int, last: int) -> list[Span]:
+    """The parts of merged `spans` that lie in a range, with offsets from its start."""
+    inside = spans[
+        bisect_right(spans, first, key=itemgetter(1)) : bisect_left(spans, last, key=itemgetter(0))
+    ]
+    return [(max(start, first) - first, min(end, last) - first, name) for start, end, name in inside]
 
 
-def _forms(secret: bytes) -> set[bytes]:
-    """A secret as it is, in a URL, in a JSON string, and in JSON that a JSON string quotes."""
-    texts = {secret.decode(errors="surrogateescape")}
-    for _ in range(2):
-        texts |= {json.dumps(text, ensure_ascii=only)[1:-1] for text in texts for only in (False, True)}
-    texts.add(json.dumps(secret.decode(errors="replace"))[1:-1].replace("/", r"\/"))
-    texts.add(quote_from_bytes(secret, safe=""))
-    return {text.encode(errors="surrogateescape") for text in texts}
-
-
-def _torn_length(form: bytes) -> int:
-    public = patterns.PUBLIC_PREFIX.match(form)
-    return max(min(patterns.TORN_LENGTH, (len(form) + 1) // 2), public.end() + 1 if public else 0)
-
-
-def _apply(
-    data: bytes, spans: list[Span], first: int, last: int, style: Style
-) -> tuple[bytes, frozenset[str]]:
-    """`data[first:last]` with `spans` masked."""
-    signed: list[Span] = []
+def _window(
+    data: bytes, spans: list[Span], first: int, last: int, style: Style, signed: SignedSpans
+) -> Window:
+    left: list[Span] = []
     if style == "transcript":
-        spans, signed = jsonl.narrow(data, spans)
-    names = frozenset(name for start, end, name in spans + signed if start < last and end > first)
-    if not spans:
-        return data[first:last], names
-    masked = bytearray(memoryview(data)[first:last])
-    for start, end, _ in spans:
-        start, end = max(start, first), min(end, last)
-        if start < end:
-            masked[start - first : end - first] = b"*" * (end - start)
-    return bytes(masked), names
+        spans, left = jsonl.narrow(data, spans, signed)
+    flags = frozenset(f"thinking:{name}" for _, _, name in clip(merge(left), first, last))
+    return Window(data[first:last], clip(merge(spans), first, last), flags)
 
 
 def _rest_of_line_before(read: Read, offset: int) -> bytes:

@@ -59,12 +59,7 @@ _BY_PREFIX = {prefix: shape for shape in _SHAPES for prefix in shape.prefixes.sp
 #: Where one of these occurs, `spans` is worth a call.
 ANCHORS = (*_BY_PREFIX, PEM_HEADER)
 
-#: The start that a secret shares with all others of its kind.
-PUBLIC_PREFIX = re.compile(
-    rb"[a-z][a-z0-9+.-]{0,30}:\\?/\\?/[^/@]*+(?:/|\Z)"
-    rb"|-----BEGIN [A-Z ]++-----(?:\\+[rn]|\s)*+|sk-ant-[a-z]+[0-9]+-|"
-    + b"|".join(map(re.escape, _BY_PREFIX))
-)
+NAMES = frozenset({"private-key", *(shape.name for shape in _SHAPES)})
 
 _PEM_PIECE = re.compile(rb"(-----)|((?:[A-Za-z0-9+/=]++|\\/)++)|\\++(?:u[0-9a-fA-F]{4}|[^/])?")
 _PEM_END = re.compile(rb"(?:\\{1,4}[nrt]|[^A-Za-z-]){0,24}-----END")
@@ -107,3 +102,13 @@ def _key_lines(data: bytes, body: int) -> Iterator[tuple[int, int, str]]:
 def _is_last_line(data: bytes, start: int, end: int) -> bool:
     is_line_number = data[start:end].isdigit()
     return not is_line_number and bool(_PEM_END.match(data, end))
+
+
+@cache
+def public_prefix() -> re.Pattern[bytes]:
+    """Matches the start that a secret shares with all others of its kind."""
+    return re.compile(
+        rb"[a-z][a-z0-9+.-]{0,30}:\\?/\\?/[^/@]*+(?:/|\Z)"
+        rb"|-----BEGIN [A-Z ]++-----(?:\\+[rn]|\s)*+|sk-ant-[a-z]+[0-9]+-|"
+        + b"|".join(map(re.escape, _BY_PREFIX))
+    )

@@ -1,28 +1,38 @@
 """Reads a file, folder or link, hides its credentials, packs its new pieces, and describes it as an entry."""
 
-from collections.abc import Generator
-from functools import partial
+from collections.abc import Callable, Generator
+from os import fsdecode, fsencode
 from stat import S_IMODE, S_ISDIR, S_ISLNK
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from agentstated.agents.base import Agent
 from agentstated.archive.layout import escape
 from agentstated.archive.packer import Packer
 from agentstated.archive.records import Entry, Kind, Skip
 from agentstated.fs.base import File, Filesystem, Stat
-from agentstated.redact.credential_files import CREDENTIAL_FILE, is_private_key
+from agentstated.redact.credential_files import CREDENTIAL_FILE, credential, is_private_key
+from agentstated.redact.keyring import Keyring
 from agentstated.redact.known_secrets import KnownSecrets
+from agentstated.saver import encoded, sqlite
 from agentstated.saver.pieces import TAILED, MaskedFile, PieceReader, tail_start
-from agentstated.saver.samples import Samples
+from agentstated.saver.sealer import Sealer
+from agentstated.settings import EncryptionSettings, SecretsSettings
+
+_HEAD = 4096
 
 
 class Source(NamedTuple):
     path: str
+    # As `Sealer.stored_name` gives it.
     stored: str
     kind: Kind
     stat: Stat
     # Git tracks it, so it is stored even if it is a credential file.
     tracked: bool = False
+    # Gives the file as the pushed history has it. What that holds is no secret.
+    pushed: Callable[[], bytes | None] | None = None
 
 
 class Saved(NamedTuple):
@@ -39,60 +49,98 @@ Saving = Generator[None, None, Saved | Skip]
 
 class FileSaver:
     def __init__(
-        self, packer: Packer, secrets: KnownSecrets, agent: Agent, origin: str, samples: Samples | None = None
+        self, packer: Packer, sealer: Sealer | KnownSecrets, agent: Agent, origin: str, samples: object = None
     ) -> None:
-        self._packer, self._secrets, self._agent, self._origin = packer, secrets, agent, origin
-        self._samples = samples
+        if isinstance(sealer, KnownSecrets):
+            sealer = Sealer(Keyring(SecretsSettings(), EncryptionSettings()), sealer, "")
+        self._packer, self._sealer, self._agent, self._origin = packer, sealer, agent, origin
 
     def save(
         self, fs: Filesystem, source: Source, previous: Entry | None = None, *, grown: bool = False
     ) -> Saving:
         """`grown` says that the file seems only to have grown since `previous`. Raises `OSError`."""
-        kind, stat = source.kind, source.stat
-        if S_ISDIR(stat.mode):
-            return Saved(Entry(kind, S_IMODE(stat.mode), stat.mtime_ns, "dir", origin=self._origin), stat)
-        if S_ISLNK(stat.mode):
-            target = escape(self._secrets.masker.text(fs.readlink(source.path)))
-            return Saved(Entry(kind, 0o777, stat.mtime_ns, "link", target=target, origin=self._origin), stat)
+        if S_ISDIR(source.stat.mode) or S_ISLNK(source.stat.mode):
+            return Saved(self._describe(fs, source, previous), source.stat)
         with fs.open(source.path) as file:
-            return (yield from self.save_open(file, source, previous, grown=grown))
+            return (yield from self.save_open(file, source, previous, grown=grown, fs=fs))
+
+    def _describe(self, fs: Filesystem, source: Source, previous: Entry | None) -> Entry:
+        stat, hidden = source.stat, self._sealer.gatherer(previous)
+        entry = Entry(source.kind, S_IMODE(stat.mode), stat.mtime_ns, "dir", origin=self._origin)
+        if S_ISLNK(stat.mode):
+            window = self._sealer.secrets.masker.scan(fsencode(fs.readlink(source.path)), "plain")
+            entry = replace(entry, mode=0o777, type="link", target=escape(fsdecode(hidden.add(window, 0))))
+        masked, seals = self._sealer.seal(hidden, source.stored, previous)
+        return replace(entry, masked=masked, seals=seals)
 
     def save_open(
-        self, file: File, source: Source, previous: Entry | None = None, *, grown: bool = False
+        self,
+        file: File,
+        source: Source,
+        previous: Entry | None = None,
+        *,
+        grown: bool = False,
+        fs: Filesystem | None = None,
     ) -> Saving:
-        path, kind, stat = source.path, source.kind, file.stat
-        style, masker = self._agent.style(path, kind), self._secrets.masker
-        lasting = style == "transcript"
-        samples = self._samples
-        on_mask = partial(samples.note, file, self._secrets, source.stored, lasting) if samples else None
-        masked = MaskedFile(file, path, style, masker, on_mask)
-        if style == "plain" and is_private_key(masked.read(0, 4096)):
-            return Skip(CREDENTIAL_FILE)
+        """With `fs`, a SQLite database is read through a snapshot. Without, `file` is taken as it is."""
+        style, stat = self._agent.style(source.path, source.kind), file.stat
+        # A log's start is not read again with each append. Nor is it a key or a database.
+        is_log = grown and previous is not None and previous.size > TAILED and style != "plain"
+        head = b"" if is_log else file.read(0, min(stat.size, _HEAD))
+        if source.kind != "transcript" or style == "plain":
+            if not source.tracked and is_private_key(head):
+                return Skip(CREDENTIAL_FILE)
+            if fs and sqlite.is_database(head):
+                with sqlite.snapshot(fs, source.path) as snapshot:
+                    saved = yield from self.save_open(snapshot, source, previous)
+                if isinstance(saved, Skip):
+                    return saved
+                return Saved(replace(saved.entry, sparse=False), stat)
+
+        secrets = self._sealer.secrets
+        masker, spans = secrets.masker, []
+        if sqlite.is_database(head):
+            style, spans = "plain", (yield from encoded.across_sqlite_pages(file, masker))
+        elif secrets.generation and encoded.is_git_object(source.path):
+            style, spans = "plain", (yield from encoded.in_git_objects(file, masker))
+        elif style == "plain" and (is_private_key(head) or (source.tracked and credential(source.path))):
+            style = "output"
+        hidden = self._sealer.gatherer(previous)
+        view = MaskedFile(
+            file, source.path, style, masker, self._agent.signed_spans, hidden, spans, source.pushed, head
+        )
         tail = None
-        if grown and previous and previous.size > TAILED and style != "plain":
+        if is_log and previous:
             # A torn line is masked even if it turns out to be signed, so it is read again from its start.
             torn = previous.masked and style == "transcript" and file.read(previous.size - 1, 1) != b"\n"
             tail = None if torn else tail_start(previous, masker.reach(style))
-        reader = PieceReader(masked, self._packer, previous)
+        reader = PieceReader(view, self._packer, previous)
         yield from reader.steps(tail)
-        names = masked.masked.union(previous.masked) if previous and reader.tailed else masked.masked
+        masked, seals = self._sealer.seal(
+            hidden, source.stored, previous, tailed=reader.tailed, fixed=style == "transcript", fs=fs
+        )
         entry = Entry(
-            kind,
+            source.kind,
             S_IMODE(stat.mode),
             stat.mtime_ns,
             size=reader.size,
             pieces=reader.pieces,
-            masked=tuple(sorted(names)) if names else (),
+            masked=masked,
             origin=self._origin,
             sparse=stat.sparse,
+            seals=seals,
         )
         return Saved(entry, stat, reader.tailed)
 
 
 def same_version(before: Entry, after: Entry) -> bool:
-    """A new mtime alone is no change: a restore gives one to each of the agent's own files."""
+    """A new mtime alone is no change: a restore gives one to each of the agent's own files.
+
+    `after` must have been saved with `before` as its previous version, or equal secrets get unequal seals.
+    """
     return (
         before.pieces == after.pieces
         and (before.kind, before.type, before.mode) == (after.kind, after.type, after.mode)
         and (before.target, before.hard_link) == (after.target, after.hard_link)
+        and before.seals == after.seals
     )

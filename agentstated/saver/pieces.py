@@ -1,13 +1,19 @@
 """One open file into pieces: only what its stored version lacks is packed."""
 
-from collections.abc import Callable, Generator, Iterator
-from functools import cached_property
+from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import cache, cached_property
 
+from agentstated.agents.base import Agent
 from agentstated.archive.packer import BLOCK, Packer
-from agentstated.archive.records import MAX_PIECE, Entry, Piece, digest
+from agentstated.archive.records import MAX_PIECE, Entry, Kind, Piece, digest
 from agentstated.fs.base import File
 from agentstated.redact.credential_files import is_git_config, scrub_git_config
-from agentstated.redact.masker import Masker, Style
+from agentstated.redact.detection import GIT_CREDENTIALS
+from agentstated.redact.jsonl import SignedSpans, Span, unsigned
+from agentstated.redact.known_secrets import KnownSecrets
+from agentstated.redact.literals import Literals
+from agentstated.redact.masker import Masker, Style, Window, clip, merge
+from agentstated.saver.hidden import CONTEXT, Hidden
 
 # Above this, an append to a log is believed on the evidence of its last bytes, and checked in full later.
 TAILED = 64 << 10
@@ -33,43 +39,65 @@ class MaskedFile:
         path: str,
         style: Style,
         masker: Masker,
-        on_mask: Callable[[frozenset[str], int, int], None] | None = None,
+        signed: SignedSpans = unsigned,
+        hidden: Hidden | None = None,
+        spans: Iterable[Span] = (),
+        pushed: Callable[[], bytes | None] | None = None,
+        head: bytes = b"",
     ) -> None:
-        """`on_mask` hears the names masked in each range that has any."""
+        """`hidden` gathers what is masked. `spans` are masked too, and what `pushed` holds is not.
+
+        `head` is the file's start, where the caller has read it already.
+        """
         self.size = file.stat.size
-        self.masked: set[str] = set()
-        self._file, self._style, self._masker, self._on_mask = file, style, masker, on_mask
+        self._file, self._style, self._masker, self._signed = file, style, masker, signed
+        self._hidden = Hidden() if hidden is None else hidden
+        self._spans, self._pushed = merge(spans), pushed and cache(pushed)
         self._held = (0, b"")
         self._whole = False
-        if self.size <= _SCRUBBED and is_git_config(path):
-            raw = file.read(0, self.size)
-            scrubbed = scrub_git_config(raw)
-            self._hold_whole(scrubbed)
-            self.masked.update(["git credentials"] * (scrubbed != raw))
+        if is_git_config(path):
+            if self.size <= _SCRUBBED:
+                raw = file.read(0, self.size)
+                if (scrubbed := scrub_git_config(raw)) != raw:
+                    self._hidden.flags.add(GIT_CREDENTIALS)
+                self._hold_whole(scrubbed)
+            else:
+                self._style = "output"
         elif self.size <= (BLOCK if style == "plain" else TAILED):
-            self._hold_whole(file.read(0, self.size))
+            self._hold_whole(head if len(head) == self.size else file.read(0, self.size))
 
     def _hold_whole(self, raw: bytes) -> None:
-        data, names = self._masker.mask(raw, self._style)
+        data = self._mask(self._masker.scan(raw, self._style, self._signed), 0, 0)
         self._held, self._whole, self.size = (0, data), True, len(data)
-        if names:
-            self._note(names, 0, self.size)
 
-    def _note(self, names: frozenset[str], offset: int, size: int) -> None:
-        self.masked |= names
-        if self._on_mask:
-            self._on_mask(names, offset, size)
+    def _mask(self, window: Window, offset: int, margin: int) -> bytes:
+        raw, spans = window.raw, window.spans
+        if spans and self._pushed and (public := self._pushed()):
+            values = Literals(list({raw[start:end] for start, end, _ in spans}))
+            known = {value for _, value in values.find(public)}
+            window = window._replace(spans=[span for span in spans if raw[span[0] : span[1]] not in known])
+        if self._spans:
+            more = clip(self._spans, offset, offset + len(raw))
+            window = window._replace(spans=merge([*window.spans, *more]))
+        return self._hidden.add(window, offset, margin)
 
     def read(self, offset: int, size: int) -> bytes:
         start, data = self._held
         if not self._whole and not start <= offset <= min(offset + size, self.size) <= start + len(data):
             # Many small pieces share one read.
-            start, length = offset, max(size, BLOCK // 4)
-            data, names = self._masker.read(self._file.read, self.size, offset, length, self._style)
+            start, margin = offset, min(offset, CONTEXT)
+            base, length = offset - margin, margin + max(size, BLOCK // 4)
+            window = self._masker.scan_range(
+                self._file.read, self.size, base, length, self._style, self._signed
+            )
+            data = self._mask(window, base, margin)
             self._held = (start, data)
-            if names:
-                self._note(names, offset, length)
         return data[offset - start : offset - start + size]
+
+
+def masked_view(file: File, path: str, kind: Kind, secrets: KnownSecrets, agent: Agent) -> MaskedFile:
+    """For comparing a file with a stored version."""
+    return MaskedFile(file, path, agent.style(path, kind), secrets.masker, agent.signed_spans)
 
 
 class PieceReader:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from agentstated.agents.claude.facts import Facts
 from agentstated.agents.claude.paths import absolute
 from agentstated.agents.claude.slug import slug
+from agentstated.agents.claude.thinking import signed_spans
 from agentstated.archive.layout import Layout, escape
 from agentstated.archive.packer import BLOCK
 from agentstated.archive.records import Changes, Entry, Provenance
@@ -71,7 +72,7 @@ class EntryWriter:
             if metadata:
                 data = entries.encode([{name: v for name, v in metadata[-1].items() if name != "type"}])
                 self._write(key.metadata_path, *masker.mask(data, "transcript"), whole=True)
-        data, masked = masker.mask(entries.encode(items), "transcript")
+        data, masked = masker.mask(entries.encode(items), "transcript", signed_spans)
         if masked:
             items = list(entries.decode(data.split(b"\n")))
         fresh = entries.unseen(items, self._known.get(key.path, set()))

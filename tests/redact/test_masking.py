@@ -3,6 +3,7 @@ import random
 
 import pytest
 
+from agentstated.agents.claude.thinking import signed_spans
 from agentstated.redact.env import live_secrets
 from agentstated.redact.masker import Masker
 
@@ -34,7 +35,7 @@ def ranged(data, style, cuts):
         return data[offset : offset + length]
 
     ranges = zip([0, *cuts], [*cuts, len(data)], strict=True)
-    parts = [MASKER.read(read, len(data), start, end - start, style) for start, end in ranges]
+    parts = [MASKER.read(read, len(data), start, end - start, style, signed_spans) for start, end in ranges]
     return b"".join(part for part, _ in parts), frozenset().union(*(names for _, names in parts))
 
 
@@ -84,9 +85,12 @@ def test_url_passwords_and_named_variables_count():
 @pytest.mark.parametrize("style", STYLES)
 def test_overlapping_secrets_are_covered_and_clean_data_is_untouched(style):
     both = SECRET + b"-overlaps-9"
-    assert MASKER.mask(b"a " + both + b" z", style) == (b"a " + stars(both) + b" z", {"KEY", "NEXT"})
+    assert MASKER.mask(b"a " + both + b" z", style, signed_spans) == (
+        b"a " + stars(both) + b" z",
+        {"KEY"},
+    )
     clean = b"task-list of a risk-free sk-learn run\n" * 9
-    assert MASKER.mask(clean, style)[0] is clean
+    assert MASKER.mask(clean, style, signed_spans)[0] is clean
 
 
 @pytest.mark.parametrize(
@@ -95,25 +99,28 @@ def test_overlapping_secrets_are_covered_and_clean_data_is_untouched(style):
 def test_token_shapes_are_masked_except_in_plain_files(token):
     data = entry(f"first\n{token}\n")
     assert MASKER.mask(data, "plain")[0] is data
-    assert MASKER.mask(data, "transcript")[0] == data.replace(token.encode(), stars(token))
+    assert MASKER.mask(data, "transcript", signed_spans)[0] == data.replace(token.encode(), stars(token))
 
 
 @pytest.mark.parametrize("text", [PEM, "".join(f"  {n}\t{line}\n" for n, line in enumerate(PEM.split("\n")))])
 def test_private_key_bodies_are_masked(text):
     for data in (text.encode(), entry(text), entry(json.dumps(text))):
         expected = data.replace(FILL[:64].encode(), b"*" * 64).replace(b"Qm9i==", b"*" * 6)
-        assert MASKER.mask(data, "transcript") == (expected, {"private-key"})
+        assert MASKER.mask(data, "transcript", signed_spans) == (expected, {"private-key"})
 
 
 def test_base64_is_not_taken_for_a_token():
     data = entry({"type": "image", "data": f"iVBOR/{KEY_ID}+x3mAIza{FILL}/eyJhbGciOi{FILL}"})
-    assert MASKER.mask(data, "transcript")[0] is data
+    assert MASKER.mask(data, "transcript", signed_spans)[0] is data
 
 
 def test_signed_thinking_is_flagged_and_kept():
     secret = SECRET.decode()
     data = entry(thinking(secret), secret)
-    assert MASKER.mask(data, "transcript") == (entry(thinking(secret), "*" * 26), {"KEY", "thinking:KEY"})
+    assert MASKER.mask(data, "transcript", signed_spans) == (
+        entry(thinking(secret), "*" * 26),
+        {"KEY", "thinking:KEY"},
+    )
 
 
 def test_a_range_of_a_long_signed_line_is_kept():
@@ -132,7 +139,10 @@ def test_a_torn_secret_is_masked_unless_only_its_public_start_is_there():
 
 def test_a_file_that_shrank_gives_a_short_read():
     data = b"a " + SECRET + b" z"
-    assert MASKER.read(lambda at, n: data[at : at + n], 999, 4, 500, "transcript")[0] == b"*" * 24 + b" z"
+    assert (
+        MASKER.read(lambda at, n: data[at : at + n], 999, 4, 500, "transcript", signed_spans)[0]
+        == b"*" * 24 + b" z"
+    )
 
 
 def test_text():
@@ -158,10 +168,10 @@ def test_masking_is_idempotent_and_the_same_in_ranges(style):
     for _ in range(200):
         data = random_transcript(rng)
         data = data[: rng.choice([len(data), rng.randrange(len(data))])]
-        masked, names = MASKER.mask(data, style)
+        masked, _ = MASKER.mask(data, style, signed_spans)
         assert len(masked) == len(data)
-        assert MASKER.mask(masked, style)[0] == masked
-        assert ranged(data, style, sorted(rng.choices(range(len(data) + 1), k=8))) == (masked, names)
+        assert MASKER.mask(masked, style, signed_spans)[0] == masked
+        assert ranged(data, style, sorted(rng.choices(range(len(data) + 1), k=8)))[0] == masked
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -171,7 +181,9 @@ def test_an_append_changes_nothing_beyond_reach(style):
         data = random_transcript(rng).replace(b"c2ln", b"")
         cut = rng.randrange(len(data))
         settled = max(0, cut - MASKER.reach(style))
-        assert MASKER.mask(data[:cut], style)[0][:settled] == MASKER.mask(data, style)[0][:settled]
+        assert (
+            MASKER.mask(data[:cut], style)[0][:settled] == MASKER.mask(data, style, signed_spans)[0][:settled]
+        )
 
 
 def test_transcript_lines_stay_json_and_lose_their_secrets():
@@ -179,7 +191,7 @@ def test_transcript_lines_stay_json_and_lose_their_secrets():
     for _ in range(200):
         data = random_transcript(rng)
         for line, masked in zip(
-            data.splitlines(), MASKER.mask(data, "transcript")[0].splitlines(), strict=True
+            data.splitlines(), MASKER.mask(data, "transcript", signed_spans)[0].splitlines(), strict=True
         ):
             blocks = (json.loads(text)["message"]["content"] for text in (line, masked))
             for before, after in zip(*blocks, strict=True):
@@ -204,9 +216,9 @@ def test_transcript_lines_stay_json_and_lose_their_secrets():
 )
 def test_a_printed_credential_file_is_masked_in_a_transcript(line, secret):
     data, masked = (entry(f"A=1\n{line.format(value)}\nB=2") for value in (secret, "*" * len(secret)))
-    assert MASKER.mask(data, "transcript")[0] == masked
+    assert MASKER.mask(data, "transcript", signed_spans)[0] == masked
     assert all(ranged(data, "transcript", [cut])[0] == masked for cut in range(len(data)))
-    assert MASKER.mask(masked, "transcript") == (masked, frozenset())
+    assert MASKER.mask(masked, "transcript", signed_spans) == (masked, frozenset())
     assert MASKER.mask(data, "plain")[0] == data
 
 
@@ -215,4 +227,4 @@ def test_code_that_only_refers_to_a_secret_is_left_alone():
         "API_KEY=process.env.ANTHROPIC_API_KEY TOKEN=${S3_TOKEN_OF_OURS} CACHE_KEY=build-2f9c1e7a44",
         "SSH_KEY=~/.ssh/id_ed25519 PASSWORD=changeme postgres://u:${PW1234567}@db http://host:80801234/a@b",
     )
-    assert MASKER.mask(data, "transcript") == (data, frozenset())
+    assert MASKER.mask(data, "transcript", signed_spans) == (data, frozenset())

@@ -45,7 +45,8 @@ class ClaudeCode:
     def style(self, path: str, kind: Kind) -> Style:
         if kind == "transcript" and locations.is_lines(path):
             return "transcript"
-        return "output" if kind in ("transcript", "scratchpad") and locations.is_output(path) else "plain"
+        is_output = kind == "scratchpad" or (kind == "transcript" and locations.is_output(path))
+        return "output" if is_output else "plain"
 
     def signed_spans(self, line: bytes) -> Sequence[tuple[int, int]]:
         return thinking.signed_spans(line)
@@ -54,5 +55,5 @@ class ClaudeCode:
         def read(name: str) -> bytes:
             return fs.read_if_there(f"{config}/{name}", _SMALL_FILE) or b""
 
-        secrets.learn_tokens(processes.tokens(read(locations.CREDENTIALS)))
+        secrets.learn_login(processes.tokens(read(locations.CREDENTIALS)))
         secrets.learn_environment(processes.settings_env(read(locations.SETTINGS)))

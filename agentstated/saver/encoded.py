@@ -1,0 +1,140 @@
+"""Known secrets that a search of a file's bytes misses: compressed by git, or split by SQLite's pages."""
+
+import re
+import zlib
+from collections.abc import Generator, Iterator
+from itertools import count
+
+from agentstated.fs.base import File
+from agentstated.redact.detection import GIT_OBJECT
+from agentstated.redact.jsonl import Span
+from agentstated.redact.literals import Literals
+from agentstated.redact.masker import Masker
+
+# It pauses now and then, so that the caller can do other work.
+Search = Generator[None, None, list[Span]]
+
+_STEP = 1 << 20
+_GIT_FILE = re.compile(r"/objects/(?:[0-9a-f]{2}/[0-9a-f]{38,62}|pack/[^/]+\.pack)\Z")
+_PACK_HEADER = 12
+_OFFSET_DELTA, _ID_DELTA = 6, 7
+_BTREE_PAGES = b"\x02\x05\x0a\x0d"
+_POINTER = 4
+
+
+def is_git_object(path: str) -> bool:
+    return "/objects/" in path and bool(_GIT_FILE.search(path))
+
+
+def in_git_objects(file: File, masker: Masker) -> Search:
+    """The compressed bytes of each object, loose or in a pack, that holds a secret."""
+    reader = _Reader(file)
+    header = reader.read(0, _PACK_HEADER)
+    spans: list[Span] = []
+    try:
+        if not header.startswith(b"PACK"):
+            holds, end = yield from _inflate(reader, 0, masker)
+            return [(0, end, GIT_OBJECT)] if holds else []
+        end = _PACK_HEADER
+        for _ in range(int.from_bytes(header[8:])):
+            start = _after_object_header(reader, end)
+            holds, end = yield from _inflate(reader, start, masker)
+            if holds:
+                spans.append((start, end, GIT_OBJECT))
+    except (zlib.error, IndexError):
+        # It is damaged or unfinished from here on, and git cannot read that part either.
+        pass
+    return spans
+
+
+class _Reader:
+    """Many small objects share one read."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self._start, self._data = file, 0, b""
+        # Bytes inflated since the last pause.
+        self.work = 0
+
+    def read(self, offset: int, size: int) -> bytes:
+        if not self._start <= offset <= offset + size <= self._start + len(self._data):
+            self._start, self._data = offset, self._file.read(offset, max(size, _STEP))
+        return self._data[offset - self._start : offset - self._start + size]
+
+
+def _after_object_header(reader: _Reader, offset: int) -> int:
+    header = reader.read(offset, 64)
+    kind = header[0] >> 4 & 7
+    at = next(index for index in count() if header[index] < 0x80) + 1
+    if kind == _OFFSET_DELTA:
+        at = next(index for index in count(at) if header[index] < 0x80) + 1
+    elif kind == _ID_DELTA:
+        # A pack does not say whether its ids are SHA-1 or SHA-256, but a zlib stream must follow.
+        at += 20 if header[at + 20] == 0x78 and int.from_bytes(header[at + 20 : at + 22]) % 31 == 0 else 32
+    return offset + at
+
+
+def _inflate(reader: _Reader, offset: int, masker: Masker) -> Generator[None, None, tuple[bool, int]]:
+    """Whether the zlib stream at `offset` holds a secret, and where it ends."""
+    stream, seen, holds, size = zlib.decompressobj(), b"", False, 1024
+    while not stream.eof:
+        data = stream.unconsumed_tail
+        if not data:
+            data = reader.read(offset, size)
+            offset, size = offset + len(data), min(4 * size, _STEP // 16)
+        inflated = stream.decompress(data, _STEP)
+        if not (data or inflated):
+            break
+        seen = seen[-masker.reach("plain") :] + inflated
+        holds = holds or bool(masker.known(seen))
+        reader.work += len(inflated) + 1024
+        if reader.work >= _STEP:
+            reader.work = 0
+            yield
+    return holds, offset - len(stream.unused_data)
+
+
+def across_sqlite_pages(file: File, masker: Masker) -> Search:
+    """The parts of each secret that runs on into an overflow page, where a long row continues."""
+    header = file.read(0, 100)
+    size = int.from_bytes(header[16:18])
+    size = 1 << 16 if size == 1 else size
+    if size < 512 or len(header) < 100:
+        return []
+    usable, reach = size - header[20], masker.reach("plain")
+    # An overflow page starts with the number of the next. That of the first ends the row's cell.
+    following: dict[int, int] = {}
+    for base in range(0, file.stat.size, _STEP):
+        data = file.read(base, _STEP)
+        for at in range(0 if base else size, len(data), size):
+            if data[at] not in _BTREE_PAGES:
+                following[(base + at) // size + 1] = int.from_bytes(data[at : at + _POINTER])
+        yield
+    reader, spans = _Reader(file), list[Span]()
+
+    def join(start: int, end: int, page: int) -> Iterator[Span]:
+        parts, length = [(max(start, end - reach), end)], 0
+        while page in following and length < reach:
+            start = (page - 1) * size + _POINTER
+            parts.append((start, start + min(usable - _POINTER, reach)))
+            page, length = following[page], length + usable - _POINTER
+        text = b"".join(file.read(start, end - start) for start, end in parts)
+        for first, last, name in masker.known(text):
+            for start, end in parts:
+                if max(first, 0) < min(last, end - start):
+                    yield start + max(first, 0), start + min(last, end - start), name
+                first, last = first - (end - start), last - (end - start)
+
+    for page, after in following.items():
+        if after in following:
+            spans += join((page - 1) * size + _POINTER, (page - 1) * size + usable, after)
+            if page % 256 == 0:
+                yield
+    if firsts := following.keys() - following.values():
+        pointers = Literals([page.to_bytes(_POINTER) for page in firsts])
+        for base in range(0, file.stat.size, size):
+            if base // size + 1 not in following:
+                for at, pointer in pointers.find(reader.read(base, size)):
+                    spans += join(base, base + at, int.from_bytes(pointer))
+            if base % _STEP == 0:
+                yield
+    return spans

@@ -1,0 +1,309 @@
+"""Seals what masking hides, and keeps hidden what earlier turns hid."""
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from functools import lru_cache
+from os import fsdecode, fsencode
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from agentstated.archive import names
+from agentstated.archive.layout import Layout, escape, unescape
+from agentstated.archive.records import Entry, Mask, Seal
+from agentstated.archive.state import State
+from agentstated.errors import DamagedError
+from agentstated.fs.base import Filesystem
+from agentstated.redact import detection
+from agentstated.redact.env import SHORTEST_NAMED
+from agentstated.redact.jsonl import SignedSpans, unsigned
+from agentstated.redact.keyring import Keyring
+from agentstated.redact.known_secrets import KnownSecrets
+from agentstated.redact.masker import Style, Window
+from agentstated.saver import carrying
+from agentstated.saver.hidden import CONTEXT, MOST_SEALED, TOO_MANY, Hidden, Secret, context, covering
+
+_NOT_VARIABLES = detection.RULES | {detection.GIT_OBJECT}
+# What the seals of all of a container's files may take together, counting each mask as _MASK_COST bytes.
+_BUDGET = 8 * MOST_SEALED
+_MASK_COST = 200
+_MOST_NAMES = 100
+# Without a seal to open, this many of a file's masks are read again from the container.
+_MOST_REREAD = 1000
+_STARS = re.compile(r"\*+")
+
+
+class Sealed(NamedTuple):
+    """The fields of an entry that tell of its masks."""
+
+    masked: tuple[str, ...] = ()
+    seals: tuple[Seal, ...] = ()
+
+
+class _Origin(NamedTuple):
+    """A file of a recalled state that has foreign seals."""
+
+    path: str
+    seals: tuple[Seal, ...]
+
+
+class Sealer:
+    """One container's. A seal is *foreign* if a restore into this container would have left it shut."""
+
+    def __init__(self, keyring: Keyring, secrets: KnownSecrets, workspace: str) -> None:
+        self.secrets, self._keyring = secrets, keyring
+        self._workspace = names.workspace_key(workspace)
+        self._open = lru_cache(256)(keyring.open)
+        self._recalled: set[Seal] = set()
+        # By the contexts of their masks: the files that a new one may have been renamed or copied from.
+        self._origins: dict[Hashable, list[_Origin]] = defaultdict(list)
+        # For the parts of paths that hold a secret.
+        self._stored_names: dict[str, str] = {}
+        self._true_names: dict[str, str] = {}
+        self._name_seals: dict[str, Seal] = {}
+        self._costs: dict[str, int] = {}
+        self._cost = 0
+
+    def recall(self, fs: Filesystem, layout: Layout, state: State) -> None:
+        """Learn the secrets that `state` has masked: the container may hold them, and not know them."""
+        for stored, entry in state.files.items():
+            if not entry.seals:
+                continue
+            new = [seal for seal in entry.seals if seal not in self._recalled]
+            self._recalled.update(new)
+            for seal in new:
+                self._recall_seal(seal)
+            try:
+                path = layout.absolute(self.true_name(stored))
+            except DamagedError:
+                continue
+            shut = [seal for seal in entry.seals if not seal.name and _variables(seal)]
+            if entry.type == "file" and (shut := [seal for seal in shut if self._open(seal.box) is None]):
+                self._reread(fs, path, entry, shut)
+            foreign = tuple(seal for seal in entry.seals if not seal.name and self._is_foreign(seal))
+            if foreign and entry.kind != "transcript":
+                origin = _Origin(path, foreign)
+                spots = [carrying.spot_of(mask) for seal in foreign for mask in seal.masks]
+                for key in set(map(carrying.by_line, spots)):
+                    if origin not in self._origins[key][-1:]:
+                        self._origins[key].append(origin)
+
+    def _recall_seal(self, seal: Seal) -> None:
+        masks = _variables(seal)
+        self.secrets.expect((name, length) for _, length, _, name, _ in masks)
+        plaintext = self._open(seal.box) if masks else None
+        if plaintext:
+            self.secrets.learn({plaintext[start : start + size]: name for _, size, start, name, _ in masks})
+        if seal.name:
+            self._name_seals[seal.name] = seal
+            if plaintext and not self._is_foreign(seal):
+                self._note_name(plaintext.decode(errors="replace"), seal.name)
+
+    def _reread(self, fs: Filesystem, path: str, entry: Entry, seals: list[Seal]) -> None:
+        """Learn the secrets of seals that stay shut from where they lie, if the file still has them there."""
+        every = sorted(mask[:2] for seal in entry.seals if not seal.name for mask in seal.masks)
+        wanted = {(seal.check, *mask[1:4]): mask for seal in seals for mask in _variables(seal)}
+        try:
+            with fs.open(path) as file:
+                for offset, length, _, name, expected in list(wanted.values())[-_MOST_REREAD:]:
+                    base = max(0, offset - CONTEXT)
+                    data = file.read(base, offset - base + length)
+                    before, value = bytearray(data[: offset - base]), data[offset - base :]
+                    for start, size in (mask for mask in every if mask[0] < offset and sum(mask) > base):
+                        first, last = max(start - base, 0), min(start + size - base, len(before))
+                        before[first:last] = b"*" * (last - first)
+                    if context(bytes(before)) == expected and len(value) == length and b"****" not in value:
+                        self.secrets.learn({value: name})
+        except OSError:
+            # A file that is gone or unreadable cannot be stored unmasked either.
+            return
+
+    def stored_name(self, stored: str) -> str:
+        """A stored path without its secrets. A keyed tag keeps apart the names that differ only in those."""
+        masker = self.secrets.masker
+        raw = fsencode(unescape(stored))
+        if spans := masker.known(raw):
+            window, start = Window(raw, spans), 0
+            masked = window.masked()
+            for part in raw.split(b"/"):
+                hidden = masked[start : start + len(part)]
+                if start and hidden != part and (true := escape(fsdecode(part))) not in self._stored_names:
+                    name = next(name for _, end, name in spans if end > start)
+                    self._seal_name(true, escape(fsdecode(hidden)), name)
+                start += len(part) + 1
+        if not self._stored_names:
+            return stored
+        return "/".join(self._stored_names.get(part, part) for part in stored.split("/"))
+
+    def true_name(self, stored: str) -> str:
+        """The inverse of `stored_name`, for the names that this container has in their true form."""
+        if "*" not in stored:
+            return stored
+        return "/".join(self._true_names.get(part, part) for part in stored.split("/"))
+
+    def _seal_name(self, true: str, masked: str, name: str) -> None:
+        data = true.encode()
+        tag = self._keyring.check(self._workspace, b"name " + data)[:12]
+        stored = _STARS.sub("*", masked).replace("*", f"****{tag}", 1)
+        self._note_name(true, stored)
+        if stored not in self._name_seals:
+            masks = [(0, len(data), 0, name, 0)]
+            self._name_seals[stored] = replace(self._new_seal(masks, data, _is_sealable(name)), name=stored)
+
+    def _note_name(self, true: str, stored: str) -> None:
+        self._stored_names[true], self._true_names[stored] = stored, true
+
+    def gatherer(self, previous: Entry | None) -> Hidden:
+        """What to gather a file's secrets in, for `seal`."""
+        seals = previous.seals if previous else ()
+        return Hidden(with_stars=bool(self._origins) or any(map(self._is_foreign, seals)))
+
+    def hide(
+        self, data: bytes, style: Style, signed: SignedSpans = unsigned, offset: int = 0
+    ) -> tuple[bytes, Sealed]:
+        """Mask and seal whole lines that are to be stored at `offset`, for a writer that has no file."""
+        hidden = Hidden()
+        masked = hidden.add(self.secrets.masker.scan(data, style, signed), offset)
+        return masked, _sealed(hidden.flags, self._new_seals(hidden.secrets()))
+
+    def seal(
+        self,
+        hidden: Hidden,
+        stored: str,
+        previous: Entry | None,
+        *,
+        tailed: bool = False,
+        fixed: bool = False,
+        fs: Filesystem | None = None,
+    ) -> Sealed:
+        """Each seal of `previous` that still holds is kept, so an unchanged file gives an equal entry.
+
+        `tailed` says that only the file's end was read, and `fixed` that its masks never move, as in a log.
+        """
+        before = [seal for seal in previous.seals if not seal.name] if previous else []
+        if not (hidden or before or tailed or "*" in stored):
+            return Sealed()
+        secrets, flags = hidden.secrets(), set(hidden.flags)
+        if tailed and previous:
+            kept = before
+            flags.update(previous.masked)
+        else:
+            kept = self._still_holding(before, secrets, hidden.stars(), fixed, fs)
+        own = kept if tailed else [seal for seal in kept if not (seal.box and self._is_foreign(seal))]
+        covered = {mask[0] + mask[1]: mask[0] for seal in own for mask in seal.masks}
+        fresh = [secret for secret in secrets if covered.get(secret.end, secret.end) > secret.offset]
+        cost = sum(len(seal.box) + _MASK_COST * len(seal.masks) for seal in kept)
+        growth = sum(len(secret.value) + _MASK_COST for secret in fresh)
+        self._cost -= self._costs.pop(stored, 0)
+        if fresh and self._cost + cost + growth > _BUDGET:
+            fresh, growth = [], 0
+            flags.add(TOO_MANY)
+        if cost + growth:
+            self._costs[stored] = cost + growth
+            self._cost += cost + growth
+        named = [self._name_seals[part] for part in stored.split("/") if part in self._name_seals]
+        return _sealed(flags, [*named, *kept, *self._new_seals(fresh)])
+
+    def _still_holding(
+        self,
+        before: list[Seal],
+        secrets: list[Secret],
+        stars: list[Secret],
+        fixed: bool,
+        fs: Filesystem | None,
+    ) -> list[Seal]:
+        holding = {index for index, seal in enumerate(before) if self._holds(seal, secrets)}
+        foreign = [i for i, seal in enumerate(before) if i not in holding and self._is_foreign(seal)]
+        seals = [before[index] for index in foreign]
+        if not (foreign or fixed) and stars and self._origins:
+            seals = self._origin(stars, fs)
+            foreign = list(range(len(before), len(before) + len(seals)))
+        carried = carrying.in_place(seals, stars) if fixed else carrying.moved(seals, stars)
+        kept = {index: before[index] for index in holding}
+        earlier = [text for seal in before if seals and (text := self._open(seal.box))]
+
+        def is_kept(seal: Seal, mask: Mask) -> bool:
+            """If the container has true bytes there, the seal stays only if a variable filled them in."""
+            secret = covering(secrets, mask[0], 1)
+            if secret is None:
+                return True
+            unchanged = not earlier or any(secret.value in text for text in earlier)
+            is_filled = secret.name == mask[3] and mask[3] not in _NOT_VARIABLES and unchanged
+            return is_filled and bool(seal.box) and self._open(seal.box) is None
+
+        for index, seal, masks in zip(foreign, seals, carried, strict=True):
+            if masks := [mask for mask in masks if is_kept(seal, mask)]:
+                kept[index] = replace(seal, masks=tuple(masks))
+        return [kept[index] for index in sorted(kept)]
+
+    def _origin(self, stars: list[Secret], fs: Filesystem | None) -> list[Seal]:
+        """The seals of the file that this one was copied from, or was renamed from and perhaps edited."""
+        for spot in (spot for run in stars[:_MOST_REREAD] for spot in carrying.spots_in(run)):
+            for origin in self._origins.get(carrying.by_line(spot), [])[:_MOST_NAMES]:
+                is_copy = any(mask[4] == spot.context for seal in origin.seals for mask in seal.masks)
+                if is_copy or (fs and spot.context & 0xFFFF and fs.stat(origin.path) is None):
+                    return list(origin.seals)
+        return []
+
+    def _holds(self, seal: Seal, secrets: list[Secret]) -> bool:
+        """Whether the file has the sealed bytes where the seal says, and this host would seal them so."""
+        if seal.workspace != self._workspace:
+            return False
+        values: dict[int, bytes] = {}
+        for offset, length, start, name, before in seal.masks:
+            secret = covering(secrets, offset, length)
+            if secret is None or (secret.offset == offset and context(secret.before) != before):
+                return False
+            if bool(seal.box) != (_is_sealable(secret.name) and bool(self._keyring.id)):
+                return False
+            value = secret.value[offset - secret.offset :][:length]
+            if seal.box and values.setdefault(start, value) != value:
+                return False
+            if not seal.box and name != secret.name:
+                return False
+        if not seal.box:
+            return True
+        if self._keyring.check(self._workspace, b"".join(values[at] for at in sorted(values))) == seal.check:
+            return True
+        plaintext = self._open(seal.box)
+        return plaintext is not None and all(plaintext.startswith(value, at) for at, value in values.items())
+
+    def _is_foreign(self, seal: Seal) -> bool:
+        if not seal.box or seal.workspace != self._workspace:
+            return True
+        return seal.key != self._keyring.id and self._open(seal.box) is None
+
+    def _new_seals(self, secrets: list[Secret]) -> list[Seal]:
+        seals = []
+        for sealable in (True, False):
+            starts: dict[bytes, int] = {}
+            masks, size = list[Mask](), 0
+            for offset, value, name, before in (s for s in secrets if _is_sealable(s.name) == sealable):
+                if value not in starts:
+                    starts[value], size = size, size + len(value)
+                masks.append((offset, len(value), starts[value], name, context(before)))
+            if masks:
+                seals.append(self._new_seal(masks, b"".join(starts), sealable))
+        return seals
+
+    def _new_seal(self, masks: Sequence[Mask], plaintext: bytes, sealable: bool) -> Seal:
+        if not (sealable and (box := self._keyring.seal(plaintext))):
+            return Seal(tuple(masks), self._workspace)
+        check = self._keyring.check(self._workspace, plaintext)
+        return Seal(tuple(masks), self._workspace, box, self._keyring.id, check)
+
+
+def _is_sealable(name: str) -> bool:
+    return not name.startswith(detection.LOGIN)
+
+
+def _variables(seal: Seal) -> list[Mask]:
+    """The masks over known secrets. What a rule found, it will find again."""
+    return [mask for mask in seal.masks if mask[3] not in _NOT_VARIABLES and mask[1] >= SHORTEST_NAMED]
+
+
+def _sealed(flags: Iterable[str], seals: Sequence[Seal]) -> Sealed:
+    masked = sorted({mask[3] for seal in seals for mask in seal.masks})[:_MOST_NAMES]
+    others = sorted(set(flags).difference(masked), key=lambda flag: (flag != TOO_MANY, flag))[:_MOST_NAMES]
+    return Sealed(tuple(sorted(masked + others)), tuple(seals))
