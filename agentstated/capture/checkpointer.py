@@ -30,7 +30,7 @@ from agentstated.redact.known_secrets import KnownSecrets
 from agentstated.saver.file_saver import FileSaver, Source, same_version
 from agentstated.saver.samples import Samples
 from agentstated.spool.destination import Destination
-from agentstated.spool.spool import SpoolSink
+from agentstated.spool.sink import SpoolSink
 from agentstated.state.ledger import UNKNOWN, Entries, Ledgers, Update
 from agentstated.units import format_size
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Self, TypeVar
 
 from agentstated import config
@@ -11,10 +12,11 @@ from agentstated.background import aside
 from agentstated.errors import UsageError
 from agentstated.settings import Settings
 from agentstated.spool import files as spool_files
+from agentstated.spool.files import Spooled
 from agentstated.spool.overlay import SpooledStore
 from agentstated.spool.spool import Spool
 from agentstated.spool.uploader import Uploader
-from agentstated.state import ledger
+from agentstated.state import directory, ledger
 from agentstated.state.recovery import LedgerRecovery
 from agentstated.stores.factory import open_store
 
@@ -30,6 +32,8 @@ class Destination:
         self.ledgers = ledger.root(settings)
         try:
             root = spool_files.root(settings.state_dir, self.store.url)
+            for folder in (root, self.ledgers):
+                directory.require_ours(folder.parent)
             self.spool = Spool(root, settings.spool, LedgerRecovery(settings, self.codec))
             self.spool.adopt()
         except OSError as error:
@@ -37,8 +41,9 @@ class Destination:
                 f"cannot use the state directory {settings.state_dir}: {error.strerror}"
             ) from None
         self.uploader = Uploader(self.spool, self.store)
-        # It shows what is still in the spool too.
-        self.archive = Archive(_Recalling(self), self.codec)
+        # These show what is still in the spool too.
+        self.spooled: SpooledStore = _OwnView(self)
+        self.archive = Archive(self.spooled, self.codec)
 
     def background(self, work: Callable[[], T]) -> Future[T]:
         """Run something that needs the network. A store that hangs holds up neither capture nor exit."""
@@ -56,12 +61,23 @@ class Destination:
         self.close()
 
 
-class _Recalling(SpooledStore):
-    def __init__(self, pipeline: Destination) -> None:
-        super().__init__(pipeline.store, pipeline.settings.state_dir)
-        self._uploader = pipeline.uploader
+class _OwnView(SpooledStore):
+    """It also knows what this process has in memory: objects that wait there, and some that it has sent."""
+
+    def __init__(self, destination: Destination) -> None:
+        super().__init__(destination.store, destination.settings.state_dir)
+        self._spool, self._uploader = destination.spool, destination.uploader
+
+    def waiting(self, prefix: str = "") -> dict[str, tuple[Spooled, Path | bytes]]:
+        # Memory is read first, since objects move from there to the disk.
+        in_memory = {
+            file.key: (file, data)
+            for file, data in self._spool.in_memory().items()
+            if file.key.startswith(prefix)
+        }
+        return {**in_memory, **super().waiting(prefix)}
 
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes:
         if (data := self._uploader.recall(key)) is None:
             return super().get(key, start, length)
-        return data[start:] if length is None else data[start : start + length]
+        return data[start:][:length]

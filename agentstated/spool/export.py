@@ -15,7 +15,7 @@ from agentstated.archive.records import digest
 from agentstated.errors import DamagedError
 from agentstated.settings import GIB
 from agentstated.spool.files import CHECKSUM, session_of
-from agentstated.spool.overlay import SpooledStore
+from agentstated.spool.overlay import SpooledStore, opened
 from agentstated.stores.store import Store
 
 # A pax field that tar programs pass over in silence.
@@ -31,7 +31,8 @@ _HINT = re.compile(
 
 def write(path: str, spooled: SpooledStore, sessions: Collection[str]) -> bool:
     """False, and no file, if nothing of these sessions waits. Other sessions are not the job's to publish."""
-    waiting = sorted(found for key, found in spooled.waiting().items() if session_of(key) in sessions)
+    ours = (found for key, found in spooled.waiting().items() if session_of(key) in sessions)
+    waiting = sorted(ours, key=lambda found: found[0])
     if not waiting:
         return False
     target = Path(path).absolute()
@@ -42,8 +43,8 @@ def write(path: str, spooled: SpooledStore, sessions: Collection[str]) -> bool:
         with tarfile.open(draft, "w", format=tarfile.PAX_FORMAT) as tar:
             for item, source in waiting:
                 # An object leaves the spool only once the store has it.
-                with suppress(FileNotFoundError):
-                    _add(tar, item.key, source.read_bytes(), item.checksum)
+                with suppress(FileNotFoundError), opened(source) as file:
+                    _add(tar, item.key, file.read(), item.checksum)
             _add(tar, _END, b"", "")
         os.replace(draft, target)
     return True

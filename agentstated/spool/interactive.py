@@ -1,4 +1,4 @@
-"""The pipeline of a command that someone is waiting for."""
+"""The destination of a command that someone is waiting for."""
 
 import threading
 import time

@@ -1,10 +1,12 @@
 """A read-only view of a store that includes what this host has spooled for it."""
 
 import contextlib
+import io
 import os
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 from agentstated.archive import names
 from agentstated.archive.archive import Archive
@@ -24,8 +26,8 @@ class SpooledStore(Store):
         self._store, self._offline = store, offline
         self._root = files.root(state_dir, store.url)
 
-    def waiting(self, prefix: str = "") -> dict[str, tuple[Spooled, Path]]:
-        """What the store has yet to acknowledge, by key."""
+    def waiting(self, prefix: str = "") -> dict[str, tuple[Spooled, Path | bytes]]:
+        """What the store has yet to acknowledge, by key, with its file or its bytes."""
         return {
             item.key: (item, folder / item.name)
             for folder in files.folders(self._root)
@@ -39,9 +41,9 @@ class SpooledStore(Store):
 
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes:
         if found := self.waiting(key).get(key):
-            with contextlib.suppress(FileNotFoundError), found[1].open("rb") as file:
-                file.seek(max(os.fstat(file.fileno()).st_size + start, 0) if start < 0 else start)
-                return file.read(length)
+            with contextlib.suppress(FileNotFoundError), opened(found[1]) as file:
+                file.seek(max(file.seek(0, os.SEEK_END) + start, 0) if start < 0 else start)
+                return file.read(-1 if length is None else length)
         return self._store.get(key, start, length)
 
     def objects(self, prefix: str, *, after: str = "", limit: int | None = None) -> Iterator[Listed]:
@@ -68,6 +70,10 @@ class SpooledStore(Store):
 
     def delete(self, keys: Sequence[str]) -> None:
         raise StoreError("this view of the store is for reading")
+
+
+def opened(source: Path | bytes) -> BinaryIO:
+    return source.open("rb") if isinstance(source, Path) else io.BytesIO(source)
 
 
 def open_archive(settings: Settings) -> Archive:

@@ -23,8 +23,12 @@ class QueuedObject:
     since: float
     # The keys of the packs that must be stored first.
     needs: Collection[str] = ()
+    # Its bytes, while no file holds them.
+    data: bytes | None = None
     sending: bool = False
     synced: bool = False
+    # An fsync of its file has failed.
+    suspect: bool = False
     gone: bool = False
 
     @cached_property
@@ -75,6 +79,7 @@ class Backlog:
     def __init__(self) -> None:
         self.queues: dict[str, Queue] = {}
         self.size = 0
+        self.in_memory: set[QueuedObject] = set()
         # A session is here once for each writer that is between a checkpoint and its ledger.
         self.held: list[str] = []
         self._sizes: dict[str, int] = {}
@@ -94,6 +99,8 @@ class Backlog:
             queue.checkpoints.append(item)
         else:
             queue.hints.append(item)
+        if item.data is not None:
+            self.in_memory.add(item)
         self._count(item, item.size)
 
     def take(self, now: float) -> QueuedObject | None:
@@ -104,7 +111,8 @@ class Backlog:
             item = next(filter(None, map(Queue.pack, ready)), None)
         if item:
             item.sending = True
-            self._packs_sending += item.is_pack
+            if item.is_pack:
+                self._packs_sending += 1
             self.queues[item.session] = self.queues.pop(item.session)
         return item
 
@@ -120,6 +128,7 @@ class Backlog:
         if item.gone:
             return
         item.gone, queue = True, self.queues[item.session]
+        self.in_memory.discard(item)
         if item.is_pack:
             del queue.packs[item.file.key]
         else:
@@ -136,7 +145,8 @@ class Backlog:
         return next((queue.error for queue in queues if queue.error), None)
 
     def _sent(self, item: QueuedObject) -> None:
-        self._packs_sending -= item.is_pack and item.sending
+        if item.is_pack and item.sending:
+            self._packs_sending -= 1
         item.sending = False
 
     def _count(self, item: QueuedObject, size: int) -> None:

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection
 
 from agentstated.archive import hints
-from agentstated.errors import SpoolError, StoreError, StoreUnavailableError
+from agentstated.errors import StoreError, StoreUnavailableError
 from agentstated.logs import log
 from agentstated.spool.files import session_of
 from agentstated.spool.queue import QueuedObject
@@ -30,8 +30,8 @@ class Uploader:
         self._recent_size = 0
         self._threads = self._idle = 0
         self._stopped = threading.Event()
-        with spool.changed:
-            self._hire()
+        self._lock = threading.Lock()
+        self._add_thread()
         threading.Thread(target=self._sync, name="spool-sync", daemon=True).start()
 
     @property
@@ -46,7 +46,7 @@ class Uploader:
         return self._recent.get(key)
 
     def forget(self, sessions: Collection[str]) -> None:
-        with self._spool.changed:
+        with self._lock:
             for key in [key for key in self._recent if session_of(key) in sessions]:
                 self._recent_size -= len(self._recent.pop(key))
 
@@ -62,52 +62,39 @@ class Uploader:
         It gives up when the store refuses, at `deadline` on the monotonic clock, and once the store has
         failed for `patience` seconds. `progress` gets the bytes sent and the bytes left.
         """
-        spool, began = self._spool, time.monotonic()
-        with spool.changed:
-            waiting = [item for item in spool.backlog if sessions is None or item.session in sessions]
-            losses = spool.losses.total()
-            while waiting := [item for item in waiting if not item.gone]:
-                error, now = spool.error({item.session for item in waiting}), time.monotonic()
-                if progress:
-                    progress(self.bytes_sent, spool.backlog.size)
-                tired = patience is not None and now - max(began, self.progressed) >= patience
-                if error and (tired or not isinstance(error, StoreUnavailableError)):
-                    raise error
-                if deadline is not None and now >= deadline:
-                    raise error or StoreUnavailableError(f"{self._store.url} did not take everything in time")
-                spool.changed.wait(0.1)
-            if spool.losses.total() != losses:
-                raise SpoolError(f"objects in {spool.root} were damaged before they were stored: try again")
+        began = time.monotonic()
+
+        def check(error: StoreError | None) -> None:
+            now = time.monotonic()
+            if progress:
+                progress(self.bytes_sent, self._spool.size)
+            tired = patience is not None and now - max(began, self.progressed) >= patience
+            if error and (tired or not isinstance(error, StoreUnavailableError)):
+                raise error
+            if deadline is not None and now >= deadline:
+                raise error or StoreUnavailableError(f"{self._store.url} did not take everything in time")
+
+        self._spool.drain(sessions, check)
 
     def stop(self) -> None:
+        """The upload threads end once the spool is closed."""
         self._stopped.set()
-        with self._spool.changed:
-            self._spool.arrived.notify_all()
-        self._spool.sync(0)
 
-    def _hire(self) -> None:
-        if not self._idle and self._threads < _THREADS:
-            self._threads += 1
-            self._idle += 1
-            threading.Thread(target=self._work, name="upload", daemon=True).start()
+    def _add_thread(self) -> None:
+        with self._lock:
+            if not self._idle and self._threads < _THREADS:
+                self._threads += 1
+                self._idle += 1
+                threading.Thread(target=self._work, name="upload", daemon=True).start()
 
     def _work(self) -> None:
-        while item := self._next():
+        while item := self._spool.take():
+            with self._lock:
+                self._idle -= 1
+            self._add_thread()
             self._send(item)
-            with self._spool.changed:
+            with self._lock:
                 self._idle += 1
-
-    def _next(self) -> QueuedObject | None:
-        spool = self._spool
-        with spool.changed:
-            while not self._stopped.is_set():
-                if item := spool.backlog.take(time.monotonic()):
-                    self._idle -= 1
-                    self._hire()
-                    spool.arrived.notify()
-                    return item
-                spool.arrived.wait(0.1 if spool.error() else None)
-        return None
 
     def _send(self, item: QueuedObject) -> None:
         try:
@@ -116,16 +103,15 @@ class Uploader:
             self._store.put(hints.restamp(item.file.key, time.time()), data)
         except Exception as cause:
             error = cause if isinstance(cause, StoreError) else StoreError(f"upload failed: {cause!r}")
-            with self._spool.changed:
-                news = str(error) != str(self.error)
+            news = str(error) != str(self.error)
+            with self._lock:
                 self.attempted = time.monotonic()
                 self.failures += 1
-                self._spool.backlog.failed(item, error, self.attempted)
-                self._spool.changed.notify_all()
+            self._spool.failed(item, error)
             if news:
                 log().warning("the store takes no uploads; they wait in the spool", cause=str(error))
             return
-        with self._spool.changed:
+        with self._lock:
             self.progressed = self.attempted = time.monotonic()
             self.objects_sent += 1
             self.bytes_sent += len(data)

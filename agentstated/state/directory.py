@@ -3,8 +3,10 @@
 A state directory that the user made keeps its mode, so each folder and file that we put in it is private.
 """
 
+import errno
 import fcntl
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from agentstated.archive.records import digest
@@ -20,6 +22,13 @@ def make_private(folder: Path) -> None:
     if not folder.is_dir():
         make_private(folder.parent)
         folder.mkdir(0o700, exist_ok=True)
+
+
+def require_ours(part: Path) -> None:
+    """Where others can write to the state directory, one of them may have made a folder by our name."""
+    with suppress(FileNotFoundError):
+        if part.lstat().st_uid not in (os.geteuid(), part.parent.stat().st_uid):
+            raise PermissionError(errno.EACCES, f"{part.name}/ in it belongs to another user")
 
 
 def lock(path: Path, flags: int = os.O_RDWR | os.O_CREAT) -> int | None:
