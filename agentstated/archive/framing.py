@@ -53,6 +53,8 @@ def envelope_of(header: Header, own_digest: str, sections: tuple[int, int, int])
         sections=sections,
         closed=header.closed,
         retain=header.summary.retain,
+        store_time=header.store_time,
+        spoken=header.summary.spoken,
     )
 
 

@@ -18,6 +18,8 @@ KINDS: tuple[Kind, ...] = ("transcript", "memory", "scratchpad", "artifact")
 CONVERSATION: frozenset[Kind] = frozenset({"transcript", "memory"})
 
 Size = Annotated[int, Meta(ge=0)]
+# Seconds since the epoch.
+Moment = Annotated[float, Meta(ge=0, lt=1e11)]
 # A run of a file's bytes: its digest and its length.
 Piece = tuple[str, Annotated[int, Meta(gt=0, le=MAX_PIECE)]]
 # Where a piece is packed: the object, the offset and length of a block there, the offset in that block.
@@ -134,8 +136,8 @@ class Summary(Struct, frozen=True, omit_defaults=True):
     replaced: tuple[Size, ...] = ()
     # Seconds to keep the session after its last write.
     retain: Annotated[float, Meta(ge=0)] | None = None
-    # When the conversation last grew, in seconds since the epoch. Zero if no checkpoint has recorded it.
-    spoken: Annotated[float, Meta(ge=0, lt=1e11)] = 0
+    # When the conversation last grew, by the store's clock. Zero if no checkpoint has recorded it.
+    spoken: Moment = 0
     # The id of the last tool call that had ended when the files were compared with the session.
     call: str = ""
     # The stored path of the main transcript, unless that is the format's default.
@@ -156,10 +158,17 @@ class Header(Struct, frozen=True, omit_defaults=True):
     parent: str | None
     # The digest of the changes.
     changes: str
-    time: Annotated[float, Meta(ge=0, lt=1e11)]
+    time: Moment
     provenance: Provenance
     summary: Summary
     closed: bool = False
+    # `time` is by the host's clock. This is the same moment by the store's, as far as the host knew it.
+    store_time: Moment = 0
+
+    @property
+    def complete(self) -> bool:
+        """Whether the session's end was compared in full, and all of it stored."""
+        return self.closed and self.summary.complete
 
 
 class Envelope(Struct, frozen=True, omit_defaults=True):
@@ -175,6 +184,8 @@ class Envelope(Struct, frozen=True, omit_defaults=True):
     sections: tuple[Size, Size, Size]
     closed: bool = False
     retain: float | None = None
+    store_time: Moment = 0
+    spoken: Moment = 0
 
 
 class Checkpoint(Struct, frozen=True):

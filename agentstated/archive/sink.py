@@ -1,8 +1,10 @@
 """Where a writer's objects go: the spool, or straight to a store."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections import deque
+from collections.abc import Callable, Collection
 
+from agentstated.stores.clock import StoreClock
 from agentstated.stores.store import Store
 
 
@@ -23,6 +25,9 @@ class Draft(ABC):
 
 
 class Sink(ABC):
+    # That of the store which the objects will reach.
+    clock: StoreClock
+
     @abstractmethod
     def draft(self) -> Draft: ...
 
@@ -31,15 +36,41 @@ class StoreSink(Sink):
     """Each object is stored by the time that `finish` returns."""
 
     def __init__(self, store: Store) -> None:
-        self._store = store
+        self._store, self.clock = store, store.clock
 
     def draft(self) -> Draft:
-        return _Buffered(self._store)
+        return _Buffered(self._put)
+
+    def _put(self, key: str, data: bytes) -> None:
+        self._store.put(key, data)
+
+
+class DeferredSink(StoreSink):
+    """Objects wait in memory until `flush` has had each acknowledged.
+
+    A PUT that failed may land all the same. Sending the same object again, first, cannot fork a branch.
+    """
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self._waiting: deque[tuple[str, bytes]] = deque()
+
+    @property
+    def size(self) -> int:
+        return sum(len(key) + len(data) for key, data in self._waiting)
+
+    def flush(self) -> None:
+        while self._waiting:
+            self._store.put(*self._waiting[0])
+            self._waiting.popleft()
+
+    def _put(self, key: str, data: bytes) -> None:
+        self._waiting.append((key, data))
 
 
 class _Buffered(Draft):
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, put: Callable[[str, bytes], None]) -> None:
+        self._put = put
         self._parts: list[bytes] = []
 
     def write(self, data: bytes) -> None:
@@ -47,7 +78,7 @@ class _Buffered(Draft):
         self.size += len(data)
 
     def finish(self, key: str, needs: Collection[str] = ()) -> None:
-        self._store.put(key, b"".join(self._parts))
+        self._put(key, b"".join(self._parts))
 
     def discard(self) -> None:
         self._parts.clear()

@@ -9,14 +9,13 @@ from agentstated import config
 from agentstated.archive import compaction
 from agentstated.archive.archive import Archive
 from agentstated.archive.records import digest
-from agentstated.archive.sink import StoreSink
+from agentstated.archive.sink import DeferredSink, StoreSink
 from agentstated.errors import Error, StoreUnavailableError
 from agentstated.redact.known_secrets import KnownSecrets
 from agentstated.redact.masker import Masker
 from agentstated.sdk import entries
 from agentstated.sdk.entries import Item
 from agentstated.sdk.keys import Key
-from agentstated.sdk.outbox import Outbox
 from agentstated.sdk.reader import SessionReader
 from agentstated.sdk.writer import EntryWriter
 from agentstated.settings import MIB, Settings
@@ -47,7 +46,7 @@ class ProjectContext:
 class OpenSession:
     def __init__(self, scope: ProjectContext, key: Key) -> None:
         self._scope, self._key = scope, key.main
-        self._outbox = Outbox(scope.archive.store)
+        self._outbox = DeferredSink(scope.archive.store)
         self._scribe: EntryWriter | None = None
         self._checked = 0.0
         # A load has shown a head that is not ours.

@@ -34,7 +34,7 @@ class Destination:
             root = spool_files.root(settings.state_dir, self.store.url)
             for folder in (root, self.ledgers):
                 directory.require_ours(folder.parent)
-            self.spool = Spool(root, settings.spool, LedgerRecovery(settings, self.codec))
+            self.spool = Spool(root, settings.spool, LedgerRecovery(settings, self.codec), self.store.clock)
             self.spool.adopt()
         except OSError as error:
             raise UsageError(

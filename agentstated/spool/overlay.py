@@ -3,7 +3,6 @@
 import contextlib
 import io
 import os
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -22,7 +21,7 @@ class SpooledStore(Store):
 
     def __init__(self, store: Store, state_dir: str, *, offline: bool = False) -> None:
         """With `offline`, listings show the spool alone."""
-        self.url = store.url
+        self.url, self.clock = store.url, store.clock
         self._store, self._offline = store, offline
         self._root = files.root(state_dir, store.url)
 
@@ -54,7 +53,7 @@ class SpooledStore(Store):
             return stored
         found = {item.key: item for item in stored}
         # Whatever the store's clock says, it will date these after all that it holds, and in this order.
-        latest = max([time.time(), *(item.modified for item in found.values())])
+        latest = max([self.clock.now(), *(item.modified for item in found.values())])
         for place, item in enumerate(sorted(waiting), 1):
             found.setdefault(item.key, Listed(item.key, 0, latest + place / 1e4))
         return iter(sorted(found.values())[:limit])

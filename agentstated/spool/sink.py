@@ -21,6 +21,7 @@ class SpoolSink(Sink):
 
     def __init__(self, spool: Spool, container: str, session: str) -> None:
         self.spool, self.container, self._session = spool, container, session
+        self.clock = spool.clock
         # How many losses its writer has taken account of.
         self.losses = spool.losses_of(session)
 

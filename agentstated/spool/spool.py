@@ -26,6 +26,7 @@ from agentstated.spool import files as spool_files
 from agentstated.spool.files import Spooled, session_of
 from agentstated.spool.queue import Backlog, QueuedObject
 from agentstated.state import directory
+from agentstated.stores.clock import StoreClock
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 # With no room on the disk, the spool still takes this much of what is urgent.
@@ -62,8 +63,8 @@ class Waiting:
 class Spool:
     """Safe to use from any thread."""
 
-    def __init__(self, root: Path, settings: SpoolSettings, recovery: Recovery) -> None:
-        self.root, self.settings, self._recovery = root, settings, recovery
+    def __init__(self, root: Path, settings: SpoolSettings, recovery: Recovery, clock: StoreClock) -> None:
+        self.root, self.settings, self._recovery, self.clock = root, settings, recovery, clock
         self.backlog = Backlog()
         guard = threading.RLock()
         # Both guard the backlog. One is notified when an upload ends, and the other when one can begin.

@@ -19,6 +19,7 @@ ABANDONED_AFTER = 86400
 # Small objects may use half of the floor: `prune` has to write a tombstone before it can make room.
 SMALL_OBJECT = 64 << 10
 
+_CLOCK_EVERY = 10.0
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _PASSING = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE}
 
@@ -29,12 +30,14 @@ class FolderStore(Store):
         self._partial = os.path.join(self._root, PARTIAL)
         self._min_free = min_free
         self._swept = False
+        self._clock_due = 0.0
 
     def put(self, key: str, data: bytes) -> None:
         path = self._path(key)
         with self._explained("write to"):
             _make_folder(self._partial)
             self._sweep_once()
+            self._read_clock()
             self._check_room(len(data))
             descriptor, partial = tempfile.mkstemp(dir=self._partial)
             try:
@@ -60,6 +63,7 @@ class FolderStore(Store):
 
     def objects(self, prefix: str, *, after: str = "", limit: int | None = None) -> Iterator[Listed]:
         with self._explained("list"):
+            self._read_clock()
             yield from islice(self._walk(prefix, after), limit)
 
     def folders(self, prefix: str, *, after: str = "") -> Iterator[str]:
@@ -122,6 +126,16 @@ class FolderStore(Store):
                 f"the store {self.url} has reached its free-space floor: {format_size(free)} is free and "
                 f"folder.min_free is {format_size(self._min_free)}; free space or run `agentstated prune`"
             )
+
+    def _read_clock(self) -> None:
+        """A network filesystem dates files by its server's clock."""
+        if time.monotonic() >= self._clock_due:
+            # A store that does not exist yet, or that this user can only read, tells no time.
+            with suppress(OSError):
+                asked = self.clock.host()
+                os.utime(self._partial)
+                self.clock.observe(os.stat(self._partial).st_mtime, asked)
+                self._clock_due = time.monotonic() + _CLOCK_EVERY
 
     def _sweep_once(self) -> None:
         """Remove what a killed writer left."""

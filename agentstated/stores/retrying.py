@@ -16,7 +16,7 @@ MAX_RETRIES = 5
 
 class RetryingStore(Store):
     def __init__(self, inner: Store, patience: float = PATIENCE) -> None:
-        self.url = inner.url
+        self.url, self.clock = inner.url, inner.clock
         self._inner = inner
         self._patience = patience
 

@@ -55,6 +55,7 @@ class S3Store(Store):
             from agentstated.stores.s3_client import content_md5
             from agentstated.stores.s3_errors import NotS3Error
 
+            asked = self.clock.host()
             answer = client.put_object(
                 Bucket=self._bucket,
                 Key=self._prefix + key,
@@ -65,6 +66,7 @@ class S3Store(Store):
             # Any web server can say 200, and that must not pass for "stored".
             if "ETag" not in answer:
                 raise NotS3Error
+            self._read_clock(answer["ResponseMetadata"]["HTTPHeaders"].get("date"), asked)
 
         self._request("write to", send, bulk=len(data) > BULK)
 
@@ -169,7 +171,10 @@ class S3Store(Store):
         def fetch(client: "S3Client") -> "Page":
             from agentstated.stores.s3_client import list_page
 
-            return list_page(client, Bucket=self._bucket, Prefix=self._prefix + prefix, **query)
+            asked = self.clock.host()
+            page = list_page(client, Bucket=self._bucket, Prefix=self._prefix + prefix, **query)
+            self._read_clock(page.date, asked)
+            return page
 
         while True:
             page = self._request("list", fetch)
@@ -177,6 +182,12 @@ class S3Store(Store):
             if not page.next_token:
                 return
             query["ContinuationToken"] = page.next_token
+
+    def _read_clock(self, date: str | None, asked: float) -> None:
+        from email.utils import mktime_tz, parsedate_tz
+
+        if date and (parsed := parsedate_tz(date)):
+            self.clock.observe(mktime_tz(parsed), asked)
 
     def _request(
         self, action: str, send: Callable[["S3Client"], T], *, key: str | None = None, bulk: bool = False

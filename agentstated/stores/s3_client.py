@@ -25,6 +25,7 @@ class Page(NamedTuple):
     objects: list[tuple[str, int, float]]
     folders: list[str]
     next_token: str | None
+    date: str | None
 
 
 class Clients:
@@ -136,5 +137,6 @@ def _parse_listing(response_dict: dict[str, Any], customized_response_dict: dict
             decode(item.findtext(space + "Prefix", "")) for item in root.findall(space + "CommonPrefixes")
         ],
         next_token=token if truncated else None,
+        date=response_dict["headers"].get("Date"),
     )
     response_dict["body"] = b"<ListBucketResult/>"

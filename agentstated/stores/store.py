@@ -2,7 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
+
+from agentstated.stores.clock import StoreClock
 
 
 class Listed(NamedTuple):
@@ -19,6 +22,10 @@ class Store(ABC):
     """
 
     url: str
+
+    @cached_property
+    def clock(self) -> StoreClock:
+        return StoreClock()
 
     @abstractmethod
     def put(self, key: str, data: bytes) -> None:
