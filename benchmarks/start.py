@@ -19,7 +19,7 @@ from unittest.mock import patch
 from agentstated.archive import compaction
 from agentstated.archive.layout import Layout
 from agentstated.cli.terminal import print_table
-from agentstated.restore.on_start import MARKER
+from agentstated.restore.marker import MARKER
 from agentstated.settings import MIB
 from benchmarks.review import prose
 from tests.review.shelf import Author, said

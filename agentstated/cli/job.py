@@ -28,6 +28,7 @@ from agentstated.runtimes.docker import run_cli
 from agentstated.runtimes.docker.run_args import Arguments
 from agentstated.runtimes.events import EventKind
 from agentstated.runtimes.factory import open_runtime
+from agentstated.runtimes.labels import RESTORE
 from agentstated.spool.interactive import InteractiveDestination
 from agentstated.state.ledger import Ledgers
 from agentstated.units import format_size, parse_duration
@@ -91,8 +92,8 @@ class Job:
             parse_duration(retain)
         capturing.warn_of_unset(self._options, container)
         settings = self._pipeline.settings
-        if self._args.restore and container.labels.get(on_start.LABEL) is None:
-            raise UsageError(f"--restore has no effect, as the image has the same {on_start.LABEL} label")
+        if self._args.restore and container.labels.get(RESTORE) is None:
+            raise UsageError(f"--restore has no effect, as the image has the same {RESTORE} label")
         request = on_start.wanted(container, settings)
         if request and request.reference == "latest" and container.workspace.origin == "name":
             terminal.warn("without --workspace, `latest` is that of earlier containers with the same --name")

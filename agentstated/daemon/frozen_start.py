@@ -1,19 +1,31 @@
-"""One start of one container, from its freeze to its thaw."""
+"""One start of one container, from expecting it until it is thawed or stopped."""
 
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from enum import Enum, auto
 
+from agentstated.background import aside
 from agentstated.errors import Error, NotFoundError
 from agentstated.logs import log
-from agentstated.restore.on_start import Fetched
 from agentstated.runtimes.base import Runtime
-from agentstated.runtimes.container import Container
-from agentstated.runtimes.procfs.freezer import Freeze
-from agentstated.runtimes.procfs.freezer_supervisor import FreezerSupervisor
-from agentstated.settings import Settings
+from agentstated.runtimes.container import Container, short_id
+from agentstated.runtimes.freezer import Freezer, Lateness
+from agentstated.settings import RestoreSettings
 from agentstated.units import format_duration
+
+
+class Phase(Enum):
+    # It has not been seen to start.
+    EXPECTED = auto()
+    # Its command is held until the restore is over, or until the deadline.
+    FROZEN = auto()
+    # It is restored while it runs: it is a devcontainer, or its start was missed.
+    RUNNING = auto()
+    # The restore has failed, and the engine is killing it.
+    STOPPING = auto()
+    DONE = auto()
 
 
 class AbandonedError(Error):
@@ -21,125 +33,137 @@ class AbandonedError(Error):
 
 
 class FrozenStart:
-    """Any thread may end it. The first to do so decides how."""
+    """Any thread may end it. The first to do so decides how. Only its own methods write its fields."""
 
     def __init__(
         self,
         container: str,
-        settings: Settings,
-        engine: Runtime,
-        guard: FreezerSupervisor,
+        settings: RestoreSettings,
+        runtime: Runtime,
+        freezer: Freezer,
         report: Callable[[str], None],
     ) -> None:
-        self.id, self.settings = container, settings
-        self._engine, self._guard, self._report = engine, guard, report
-        self._freeze = Freeze(settings.state_dir, container)
+        self.id = container
+        self._settings, self._runtime, self._freezer, self._report = settings, runtime, freezer, report
         self._lock = threading.RLock()
         self._timer: threading.Timer | None = None
-        self._allowed = self._direct = False
-        # Set once it has started, and is to be restored.
+        self.phase = Phase.EXPECTED
+        # The daemon heard of it before it started.
+        self.was_expected = False
+        # Known once it has started.
         self.container: Container | None = None
-        # Its command is beginning now. Otherwise it has been at work for a while, and is not disturbed.
-        self.prompt = False
-        self.prefetch: Future[Fetched | None] | None = None
-        self.fetch: Future[Fetched | None] | None = None
-        # It is thawed or stopped, and what it has to say has been said.
-        self.over = False
-        self.died = False
+        # Why its command ran before the restore, if it did.
+        self.lateness: Lateness | None = None
         self.failure: str | None = None
-        self.stopping: threading.Thread | None = None
+        # Set once the restore has failed and the container is being killed for it.
+        self.stopping: Future[None] | None = None
 
-    def expect(self, seconds: float) -> None:
+    @property
+    def is_restoring(self) -> bool:
+        return self.phase in (Phase.FROZEN, Phase.RUNNING)
+
+    def expect(self, seconds: float | None = None) -> None:
         """Have it frozen as its command begins, should that be within this time."""
         with self._lock:
-            if not (self.over or self.container):
-                self._after(seconds, self._expire)
-                self._allow(catch=self.settings.access != "exec")
-
-    def begin(self, container: Container, *, prompt: bool) -> None:
-        seconds = self.settings.restore.deadline
-        with self._lock:
-            self.container, self.prompt = container, prompt
-            self._direct = self.settings.access != "exec" and not self._engine.is_sandboxed(container)
-            if self.over or not prompt:
+            if self.phase is not Phase.EXPECTED or self.was_expected:
                 return
-            cause = f"it took longer than restore.deadline ({format_duration(seconds)})"
-            self._after(seconds, lambda: self.fail(cause))
+            self.was_expected = True
+            if seconds is not None:
+                self._after(seconds, self.stop_expecting)
             try:
-                self._allow(catch=False)
-                if not (self._direct and self._freeze.stop(container.pid)):
-                    self._freeze.stop_through_api()
+                self._freezer.expect(self.id)
+            except OSError as error:
+                self._report(f"{short_id(self.id)}: it cannot be frozen as its command begins: {error}")
+
+    def stop_expecting(self) -> None:
+        with self._lock:
+            if self.phase is Phase.EXPECTED:
+                self._thaw()
+
+    def freeze(self, container: Container) -> None:
+        with self._lock:
+            if self.phase is not Phase.EXPECTED:
+                return
+            self.phase, self.container = Phase.FROZEN, container
+            cause = f"it took longer than restore.deadline ({format_duration(self._settings.deadline)})"
+            self._after(self._settings.deadline, lambda: self.fail(cause))
+            try:
+                self.lateness = self._freezer.freeze(container)
             except (Error, OSError) as error:
+                self.lateness = Lateness(f"it could not be frozen: {error}", usual=isinstance(error, Error))
                 self._report(f"{container.name}: it is not held while it is restored: {error}")
 
+    def leave_running(self, container: Container, lateness: Lateness | None = None) -> None:
+        with self._lock:
+            if self.phase is Phase.EXPECTED:
+                self.phase, self.container, self.lateness = Phase.RUNNING, container, lateness
+                self._thaw()
+
     def check(self) -> None:
-        if self.over:
+        """Raise if the restore is not to go on."""
+        if not self.is_restoring:
             raise AbandonedError(self.failure or "the restore was given up")
 
-    def release(self, *notes: str) -> None:
+    def finish(self, *notes: str) -> None:
+        """Say this to the container, and let it go on."""
         with self._lock:
-            if not self.over:
-                for note in notes:
-                    self._say(note)
-                self._end()
+            if self.is_restoring:
+                self._say(*notes)
+            if self.phase is not Phase.STOPPING:
+                self.close()
 
     def fail(self, cause: str, *, stop: bool | None = None) -> None:
+        """By default, `restore.on_failure` says whether a frozen container is stopped."""
         with self._lock:
-            if self.over or not self.container:
-                self.release()
-                return
-            self.failure = cause
             if stop is None:
-                stop = self.prompt and self.settings.restore.on_failure == "stop"
-            self._say(f"the restore failed{', so the container is stopped' if stop else ''}: {cause}")
-            if stop:
-                # Docker answers once the container's end has been read, which may be up to this very thread.
-                self.over, self.stopping = True, threading.Thread(target=self._stop, name="stop", daemon=True)
-                self.stopping.start()
+                stop = self._settings.on_failure == "stop"
+            if self.is_restoring:
+                self.failure = cause
+            if stop and self.phase is Phase.FROZEN:
+                self._say(f"the restore failed, so the container is stopped: {cause}")
+                # The engine answers only once the container's end has been read, perhaps by this thread.
+                self.phase, self.stopping = Phase.STOPPING, aside(self._kill)
             else:
-                self._end()
+                self.finish(f"the restore failed: {cause}")
 
-    def _stop(self) -> None:
+    def close(self) -> None:
+        """Thaw it, whatever its phase. After this, the container's next start is not affected by this one."""
+        with self._lock:
+            if self.phase is not Phase.DONE:
+                self.phase = Phase.DONE
+                self._thaw()
+
+    def _kill(self) -> None:
         try:
             with suppress(NotFoundError):
                 # It is frozen, so it would not hear a gentler signal before its agent ran.
-                self._engine.kill(self.id)
+                self._runtime.kill(self.id)
         except Error as error:
-            log().warning("cannot stop", container=self.id[:12], cause=str(error))
+            log().warning("cannot stop", container=short_id(self.id), cause=str(error))
         finally:
-            self._end()
-
-    def _expire(self) -> None:
-        with self._lock:
-            if self.fetch is None:
-                self.release()
-
-    def _allow(self, *, catch: bool) -> None:
-        if not self._allowed:
-            self._freeze.allow()
-            self._guard.watch(self.id, self.settings.restore.deadline, catch=catch)
-            self._allowed = True
+            self.close()
 
     def _after(self, seconds: float, action: Callable[[], object]) -> None:
-        if self._timer:
-            self._timer.cancel()
+        self._cancel_timer()
         self._timer = threading.Timer(seconds, action)
         self._timer.daemon = True
         self._timer.start()
 
-    def _say(self, text: str) -> None:
-        assert self.container
-        self._report(f"{self.container.name}: {text}")
-        if self.prompt:
-            self._freeze.tell(self.container.pid if self._direct else 0, text)
-
-    def _end(self) -> None:
-        self.over, self.prefetch = True, None
+    def _cancel_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
+
+    def _say(self, *lines: str) -> None:
+        assert self.container
+        if lines:
+            more = f" (and {len(lines) - 1} more lines in `docker logs` and the marker)" if lines[1:] else ""
+            self._report(f"{self.container.name}: {lines[0]}{more}")
+            self._freezer.tell(self.container, lines)
+
+    def _thaw(self) -> None:
+        self._cancel_timer()
         try:
-            if self._allowed:
-                self._freeze.thaw()
+            self._freezer.thaw(self.id)
         except (Error, OSError) as error:
-            # The guard tries again.
-            log().error("cannot thaw", container=self.id[:12], cause=str(error))
+            # The freezer's supervisor tries again at the deadline.
+            log().error("cannot thaw", container=short_id(self.id), cause=str(error))

@@ -1,53 +1,80 @@
-"""Restores state into containers as they start."""
+"""Restores state into containers as they start.
 
+Each container has an inbox, in which the engine's events and its worker's arrival are handled one at a time,
+in order. Only those handlers make or replace its `FrozenStart`.
+"""
+
+import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
 from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from agentstated.archive.archive import Archive
-from agentstated.daemon.frozen_start import AbandonedError, FrozenStart
-from agentstated.daemon.worker import is_wanted
+from agentstated.archive.layout import unescape
+from agentstated.background import aside
+from agentstated.daemon.frozen_start import AbandonedError, FrozenStart, Phase
 from agentstated.errors import Error, NotFoundError, StoreUnavailableError
 from agentstated.logs import log
-from agentstated.restore import on_start
-from agentstated.restore.on_start import Fetched, Request
+from agentstated.restore import late, marker, on_start
+from agentstated.restore.on_start import Fetched, Request, Restored
 from agentstated.restore.receipts import Receipt
-from agentstated.runtimes import runner_label
+from agentstated.runtimes import labels
 from agentstated.runtimes.access import Access
 from agentstated.runtimes.base import Runtime
-from agentstated.runtimes.container import Container
+from agentstated.runtimes.container import Container, State
 from agentstated.runtimes.events import Event, EventKind
-from agentstated.runtimes.procfs import early_attach
-from agentstated.runtimes.procfs.freezer import thaw_all
-from agentstated.runtimes.procfs.freezer_supervisor import FreezerSupervisor
+from agentstated.runtimes.freezer import Lateness
 from agentstated.spool.destination import Destination
 from agentstated.spool.overlay import SpooledStore
+from agentstated.state import late_start
+from agentstated.state.late_start import LateStart
 from agentstated.state.ledger import Ledgers
 
-# How long after `create` a start is looked out for, and what was fetched for it is kept.
-# A container that the lookout catches comes to `prepare` before its event, and must still be expected.
-_EXPECT_FOR = early_attach.WAITS_FOR + 5
+T = TypeVar("T")
+
+# How long what was fetched at `create` is kept in memory for the start.
+_PREFETCH_KEPT = 20.0
+# How long after its exit a container that would need its restore again is watched for a restart.
+_RESTART_WITHIN = 120.0
+# A container that has run for this many seconds before its start is heard of is no longer disturbed.
+_MISSED_AFTER = 20.0
 _STOP_WAIT = 2.0
 _NOTICES = 20
-_INTERRUPTS = (2, 15)
+_INTERRUPTS = (signal.SIGINT, signal.SIGTERM)
 _ENDED = "the container ended before it was restored"
+_MISSED = Lateness("its start was missed, so files were only added")
+
+
+@dataclass
+class _Tracked:
+    """A container that has asked for something. Only the handlers in its inbox write this."""
+
+    start: FrozenStart
+    # The last handler in its inbox.
+    inbox: Future[Any] | None = None
+    prefetch: Future[Fetched] | None = None
+    fetch: Future[Fetched] | None = None
 
 
 class StartRestorer:
     def __init__(
-        self, pipeline: Destination, engine: Runtime, settle: Callable[[str | None, str, float], None]
+        self, destination: Destination, runtime: Runtime, settle: Callable[[str | None, str, float], None]
     ) -> None:
-        self._pipeline, self._engine, self._settle = pipeline, engine, settle
-        self._guard = FreezerSupervisor(pipeline.settings.state_dir)
-        self._arrivals: dict[str, FrozenStart] = {}
+        """`settle` waits, until a deadline, for the capture of a workspace's containers other than one."""
+        self._destination, self._runtime, self._settle = destination, runtime, settle
+        self._settings = settings = destination.settings
+        self._freezer = runtime.freezer(settings.state_dir, settings.restore.deadline, settings.access)
+        self._tracked: dict[str, _Tracked] = {}
         self._lock = threading.Lock()
-        # The containers whose threads are held up in `prepare`.
+        # The containers whose workers are waiting in `prepare`.
         self.preparing: set[str] = set()
         self._notices: deque[str] = deque(maxlen=_NOTICES)
-        for failure in thaw_all(pipeline.settings.state_dir):
+        for failure in self._freezer.thaw_abandoned():
             self._report(failure)
 
     @property
@@ -55,183 +82,335 @@ class StartRestorer:
         return list(self._notices.copy())
 
     def notice(self, event: Event) -> None:
-        """Called on the thread that reads Docker's events."""
-        background = self._pipeline.background
-        with self._lock:
-            arrival = self._arrivals.get(event.id)
-            if event.kind in (EventKind.CREATED, EventKind.STARTED) and on_start.LABEL in event.labels:
-                # The container's own thread may have dealt with this very start before its event came.
-                if arrival is None or arrival.died or (arrival.over and not arrival.container):
-                    arrival = self._arrivals[event.id] = self._new(event.id)
-                new = arrival
-                if event.kind is EventKind.CREATED:
-                    new.prefetch = background(lambda: self._prefetch(new))
-                elif new.fetch is None and not new.over:
-                    new.fetch = background(lambda: self._started(new))
-                return
-            if arrival and event.kind is EventKind.EXITED:
-                arrival.died = True
-            if event.kind is EventKind.REMOVED:
-                self._arrivals.pop(event.id, None)
-        if arrival is None or arrival.over:
+        """Called on the thread that reads the engine's events, so it waits for nothing."""
+        begins = event.kind in (EventKind.CREATED, EventKind.STARTED) and self._may_freeze(event)
+        if not (begins or event.id in self._tracked):
             return
-        if event.kind in (EventKind.EXITED, EventKind.REMOVED):
-            background(lambda: arrival.fail(_ENDED, stop=False))
-        elif event.signal in _INTERRUPTS and arrival.prompt:
-            # A first process that has set no handler yet would never get the signal.
-            background(lambda: arrival.fail("the container was told to end", stop=True))
+        if event.kind is EventKind.CREATED and begins:
+            # The start follows within milliseconds. Whether the labels are its own is asked afterwards.
+            self._track(event.id).start.expect()
+            self._post(event.id, self._on_created)
+        elif event.kind is EventKind.STARTED:
+            self._post(event.id, self._on_started)
+        elif event.kind is EventKind.EXITED:
+            self._post(event.id, self._on_exited)
+        elif event.kind is EventKind.REMOVED:
+            self._post(event.id, self._on_removed)
+        elif event.kind is EventKind.STOPPING and event.signal in _INTERRUPTS:
+            self._post(event.id, self._on_interrupted)
+
+    def compare(self, states: Mapping[str, State]) -> None:
+        """Catch up with containers that were created or removed while nobody listened."""
+        tracked = set(self._tracked)
+        for container in tracked - states.keys():
+            self._post(container, self._on_unlisted)
+        for container in states.keys() - tracked:
+            if states[container] == "created":
+                self._post(container, self._on_found_created)
 
     def prepare(self, access: Access) -> None:
-        """Called on the container's own thread, before it is captured."""
+        """Called on the container's worker, before it is captured. Returns once its restore is over."""
         container = access.container
-        if container.state not in ("running", "paused") or not (request := self._request(container)):
+        if not (request := self._request(container)):
             return
-        receipt = self._receipt(container)
-        if receipt.stands(access.filesystem):
-            if arrival := self._arrivals.get(container.id):
-                arrival.release()
+        receipt = Receipt(self._destination.ledgers, container)
+        if receipt.is_valid(access.filesystem):
+            if container.is_live:
+                receipt.renew_marker(access.filesystem)
+                self._post(container.id, lambda tracked: self._on_restored_before(tracked, container))
             return
-        with self._lock:
-            arrival = self._arrivals.get(container.id)
-            seen = arrival and arrival.container
-            if not arrival or (arrival.over and not (seen and seen.started_ns == container.started_ns)):
-                arrival = self._arrivals[container.id] = self._new(container.id)
-                arrival.begin(container, prompt=False)
-                late = arrival
-                arrival.fetch = self._pipeline.background(lambda: self._fetch(late, container, request))
-            elif arrival.fetch is None and not arrival.over:
-                expected = arrival
-                arrival.fetch = self._pipeline.background(lambda: self._started(expected))
+        known = Ledgers(self._destination.ledgers, container.id).sessions()
         self.preparing.add(container.id)
         try:
-            self._restore(arrival, access, receipt)
+            if not container.is_live:
+                raise AbandonedError(_ENDED)
+            attached = self._post(
+                container.id, lambda tracked: self._on_attached(tracked, container, request)
+            )
+            start, fetch = _await(attached, access)
+        except AbandonedError:
+            self._note_unrestored(container, request, known)
+        else:
+            self._restore(start, fetch, access, request, known)
         finally:
             self.preparing.discard(container.id)
-            arrival.fetch = None
 
     def close(self) -> None:
-        arrivals = list(self._arrivals.values())
-        for arrival in arrivals:
-            arrival.fail("the daemon is shutting down")
-        until = time.monotonic() + _STOP_WAIT
-        for stopping in filter(None, (arrival.stopping for arrival in arrivals)):
-            stopping.join(until - time.monotonic())
-        self._guard.close()
+        starts = [tracked.start for tracked in list(self._tracked.values())]
+        for start in starts:
+            start.fail("the daemon is shutting down")
+        wait([start.stopping for start in starts if start.stopping], _STOP_WAIT)
+        self._freezer.close()
 
-    def _new(self, container: str) -> FrozenStart:
-        return FrozenStart(container, self._pipeline.settings, self._engine, self._guard, self._report)
+    # The inbox, and its handlers.
 
-    def _receipt(self, container: Container) -> Receipt:
-        return Receipt(self._pipeline.ledgers, container)
+    def _track(self, container: str) -> _Tracked:
+        with self._lock:
+            if container not in self._tracked:
+                self._tracked[container] = _Tracked(self._new_start(container))
+            return self._tracked[container]
+
+    def _post(self, container: str, handler: Callable[[_Tracked], T]) -> Future[T]:
+        def handle() -> T:
+            wait([before] if before else [])
+            try:
+                return handler(tracked)
+            except Exception as error:
+                # The worker tries again as it attaches, and the freezer has a deadline of its own.
+                unexpected = not isinstance(error, Error)
+                log().error(
+                    "cannot follow a start", container=container, cause=str(error), exc_info=unexpected
+                )
+                raise
+
+        tracked = self._track(container)
+        with self._lock:
+            before = tracked.inbox
+            tracked.inbox = future = aside(handle)
+        return future
+
+    def _on_created(self, tracked: _Tracked) -> None:
+        container = self._runtime.preview(tracked.start.id)
+        request = container and self._request(container)
+        if not (container and request and request.freezes):
+            tracked.start.stop_expecting()
+        elif request.asked:
+            tracked.prefetch = aside(lambda: self._prefetch(container, request))
+            timer = threading.Timer(_PREFETCH_KEPT, setattr, (tracked, "prefetch", None))
+            timer.daemon = True
+            timer.start()
+
+    def _on_found_created(self, tracked: _Tracked) -> None:
+        container = self._runtime.preview(tracked.start.id)
+        if container and (request := self._request(container)) and request.freezes:
+            tracked.start.expect()
+
+    def _on_unlisted(self, tracked: _Tracked) -> None:
+        # It may be newer than the listing.
+        if self._runtime.is_removed(tracked.start.id):
+            self._on_removed(tracked)
+
+    def _on_started(self, tracked: _Tracked) -> None:
+        if tracked.start.phase is not Phase.EXPECTED:
+            # Its worker attached before this event came.
+            return
+        try:
+            container = self._runtime.inspect(tracked.start.id)
+        except NotFoundError:
+            tracked.start.close()
+            return
+        request = self._request(container)
+        if request is None or Receipt(self._destination.ledgers, container).is_valid():
+            self._on_restored_before(tracked, container)
+        elif container.is_live:
+            self._begin(tracked, container, request, missed=False)
+        else:
+            tracked.start.leave_running(container)
+            tracked.start.fail(_ENDED)
+
+    def _on_attached(
+        self, tracked: _Tracked, container: Container, request: Request
+    ) -> tuple[FrozenStart, Future[Fetched] | None]:
+        seen = tracked.start.container
+        if seen and seen.started_ns != container.started_ns:
+            # It has restarted, and the events for that were lost.
+            self._renew(tracked)
+        if tracked.start.phase is Phase.EXPECTED:
+            recent = time.time() - container.started_ns / 1e9 < _MISSED_AFTER
+            self._begin(tracked, container, request, missed=not (tracked.start.was_expected and recent))
+        fetch, tracked.fetch = tracked.fetch, None
+        return tracked.start, fetch
+
+    def _on_restored_before(self, tracked: _Tracked, container: Container) -> None:
+        tracked.start.leave_running(container)
+        tracked.start.finish()
+
+    def _on_interrupted(self, tracked: _Tracked) -> None:
+        # A first process that has set no handler yet would never get the signal.
+        if tracked.start.phase is Phase.FROZEN:
+            tracked.start.fail("the container was told to end", stop=True)
+
+    def _on_exited(self, tracked: _Tracked) -> None:
+        container = tracked.start.container
+        self._renew(tracked)
+        if container and not container.auto_remove and (request := self._request(container)):
+            receipt = Receipt(self._destination.ledgers, container)
+            # No event comes before a restart.
+            if request.asked and (not receipt.is_valid() or receipt.is_lost_at_restart()):
+                tracked.start.expect(_RESTART_WITHIN)
+
+    def _on_removed(self, tracked: _Tracked) -> None:
+        tracked.start.fail(_ENDED, stop=False)
+        with self._lock:
+            self._tracked.pop(tracked.start.id, None)
+
+    def _renew(self, tracked: _Tracked) -> None:
+        tracked.start.fail(_ENDED, stop=False)
+        tracked.start.close()
+        tracked.start, tracked.prefetch, tracked.fetch = self._new_start(tracked.start.id), None, None
+
+    def _begin(self, tracked: _Tracked, container: Container, request: Request, *, missed: bool) -> None:
+        if request.freezes and not missed:
+            tracked.start.freeze(container)
+        else:
+            tracked.start.leave_running(container, _MISSED if request.asked else None)
+        prefetch, tracked.prefetch = tracked.prefetch, None
+        tracked.fetch = aside(lambda: self._fetch(container, request, prefetch))
+
+    def _new_start(self, container: str) -> FrozenStart:
+        return FrozenStart(container, self._settings.restore, self._runtime, self._freezer, self._report)
+
+    # What a container asks for, and fetching it.
+
+    def _may_freeze(self, event: Event) -> bool:
+        """By all of its labels, which is all that an event has."""
+        asks = on_start.reference_in(event.labels) or on_start.label_problems(event.labels, self._settings)
+        return bool(asks) and labels.RUNNER not in event.labels
 
     def _request(self, container: Container) -> Request | None:
-        settings = self._pipeline.settings
-        if runner_label.LABEL in container.labels or not is_wanted(container, settings):
+        if labels.RUNNER in container.labels:
             return None
-        return on_start.wanted(container, settings)
+        if not labels.is_enabled(container.labels, opt_in=self._settings.opt_in):
+            return None
+        return on_start.wanted(container, self._settings)
+
+    def _prefetch(self, container: Container, request: Request) -> Fetched:
+        if request.workspace is not None:
+            self._catch_up(container, request)
+        return on_start.fetch(self._destination.archive, container, request, self._settings, patient=False)
+
+    def _catch_up(self, container: Container, request: Request) -> list[str]:
+        """Wait until the spool has what earlier containers wrote. Returns a note if it may not."""
+        until = time.monotonic() + self._settings.restore.deadline / 2
+        settled = aside(lambda: self._settle(request.workspace, container.id, until))
+        if settled.exception() or time.monotonic() >= until:
+            return ["an earlier container is still being captured, so its last changes may be missing"]
+        return []
+
+    def _fetch(self, container: Container, request: Request, prefetch: Future[Fetched] | None) -> Fetched:
+        def earlier() -> Fetched | None:
+            return prefetch.result() if prefetch and not prefetch.exception() else None
+
+        if not (request.asked or request.every_session):
+            return Fetched(request)
+        destination, settings = self._destination, self._settings
+        notes = self._catch_up(container, request)
+        try:
+            return on_start.fetch(destination.archive, container, request, settings, earlier=earlier).noting(
+                *notes
+            )
+        except StoreUnavailableError as error:
+            spool = Archive(
+                SpooledStore(destination.store, settings.state_dir, offline=True), destination.codec
+            )
+            # If the spool has no whole session, the store's failure is the one to report.
+            with suppress(Error):
+                if request.asked and (fetched := on_start.fetch(spool, container, request, settings)).heads:
+                    return fetched.noting(*notes, f"restored from this host's spool alone: {error}")
+            raise
+
+    # Writing it, on the container's worker.
+
+    def _restore(
+        self,
+        start: FrozenStart,
+        fetch: Future[Fetched] | None,
+        access: Access,
+        request: Request,
+        known: set[str],
+    ) -> None:
+        container, fs, began = access.container, access.filesystem, time.monotonic()
+        fetched = Fetched(request)
+        try:
+            if fetch is None:
+                raise AbandonedError(start.failure or "the restore was given up")
+            fetched = _await(fetch, access, lambda: self._check(start, began))
+            restored = on_start.write_sessions(
+                self._settings,
+                fetched,
+                container,
+                fs,
+                additive=start.phase is Phase.RUNNING,
+                progress=lambda *_: start.check(),
+                image=access.image,
+            )
+            start.check()
+            notes = [*self._note_lateness(start, access, restored, known), *restored.notes]
+            notes += marker.mark(container, fs, restored.reports, notes, late=start.lateness is not None)
+        except Exception as error:
+            if not isinstance(error, Error):
+                log().error("cannot restore", container=container.name, exc_info=True)
+            for session, _ in fetched.heads:
+                # Capture would take the files that never arrived for ones that the agent deleted.
+                Ledgers(self._destination.ledgers, container.id).drop(session.id)
+            self._fail(start, access, str(error) or repr(error))
+            if start.lateness:
+                self._note_unrestored(container, request, known)
+            return
+        Receipt(self._destination.ledgers, container).keep(fs)
+        start.finish(*notes)
+        sessions, seconds = [session.id for session, _ in fetched.heads], round(time.monotonic() - began, 3)
+        log().info("restored", container=container.name, sessions=sessions, seconds=seconds)
+
+    def _check(self, start: FrozenStart, began: float) -> None:
+        """A frozen start has a timer. For any other, this is what keeps capture from waiting for ever."""
+        start.check()
+        if start.phase is Phase.RUNNING and time.monotonic() - began > self._settings.restore.deadline:
+            raise AbandonedError("it took longer than restore.deadline")
+
+    def _fail(self, start: FrozenStart, access: Access, cause: str) -> None:
+        container, fs = access.container, access.filesystem
+        ended = access.wait(0).ended
+        start.fail(_ENDED if ended else cause, stop=False if ended else None)
+        # The failure has been reported, and the container may be past reaching.
+        with suppress(Error):
+            if start.stopping or ended:
+                marker.remove(container, fs)
+            else:
+                marker.mark(container, fs, late=start.lateness is not None, error=start.failure or cause)
+
+    def _note_lateness(
+        self, start: FrozenStart, access: Access, restored: Restored, known: set[str]
+    ) -> list[str]:
+        """Tell capture which sessions began blank. Returns what the user should hear of that."""
+        record, notes = None, list[str]()
+        if start.lateness and restored.reports:
+            (report,) = restored.reports
+            folder = unescape(report.layout.project)
+            present = list(access.filesystem.scan(folder) or ()) if folder else []
+            record, notes = late.judge(
+                access.container, start.lateness, report, known=known, present=present, now=time.time()
+            )
+        self._record(access.container, record)
+        return notes
+
+    def _note_unrestored(self, container: Container, request: Request, known: set[str]) -> None:
+        """Its command ran, and never got the state that it had asked for."""
+        if request.asked and not known and not late_start.is_noted(self._destination.ledgers, container.id):
+            self._record(container, LateStart(until=None))
+            self._report(
+                f"{container.name}: it ran without its restore, "
+                "so what it began is stored, but does not become the latest"
+            )
+
+    def _record(self, container: Container, record: LateStart | None) -> None:
+        try:
+            late_start.note(self._destination.ledgers, container.id, record)
+        except OSError as error:
+            self._report(
+                f"{container.name}: its late start cannot be recorded, so it may become the latest: {error}"
+            )
 
     def _report(self, text: str) -> None:
         log().warning("restore at start", notice=text)
         self._notices.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}")
 
-    def _prefetch(self, arrival: FrozenStart) -> Fetched | None:
-        container = self._engine.preview(arrival.id)
-        if not (container and (request := self._request(container)) and request.asked):
-            return None
-        arrival.expect(_EXPECT_FOR)
-        if request.workspace is not None:
-            self._catch_up(arrival, request)
-        return on_start.fetch(self._pipeline.archive, container, request, arrival.settings, patient=False)
 
-    def _started(self, arrival: FrozenStart) -> Fetched | None:
-        """Freeze it if it asks for a restore, and fetch that."""
-        try:
-            container = self._engine.inspect(arrival.id)
-        except NotFoundError:
-            arrival.release()
-            return None
-        request = self._request(container)
-        if request is None or self._receipt(container).stands():
-            arrival.release()
-            return None
-        running = container.state != "stopped"
-        arrival.begin(container, prompt=request.asked and running)
-        if running:
-            return self._fetch(arrival, container, request)
-        arrival.fail(_ENDED)
-        return None
-
-    def _catch_up(self, arrival: FrozenStart, request: Request) -> list[str]:
-        """Wait until the spool has what earlier containers wrote. Returns a note if it may not."""
-        until = time.monotonic() + arrival.settings.restore.deadline / 2
-        settled = self._pipeline.background(lambda: self._settle(request.workspace, arrival.id, until))
-        if settled.exception() or time.monotonic() >= until:
-            return ["an earlier container is still being captured, so its last changes may be missing"]
-        return []
-
-    def _fetch(self, arrival: FrozenStart, container: Container, request: Request) -> Fetched:
-        pipeline, settings = self._pipeline, arrival.settings
-        notes = self._catch_up(arrival, request)
-        try:
-            fetched = on_start.fetch(pipeline.archive, container, request, settings, earlier=arrival.prefetch)
-            return fetched.noting(*notes)
-        except StoreUnavailableError as error:
-            spool = Archive(SpooledStore(pipeline.store, settings.state_dir, offline=True), pipeline.codec)
-            with suppress(Error):
-                if (fetched := on_start.fetch(spool, container, request, settings)).heads and request.asked:
-                    return fetched.noting(*notes, f"restored from this host's spool alone: {error}")
-            raise
-
-    def _restore(self, arrival: FrozenStart, access: Access, receipt: Receipt) -> None:
-        container, fs, began = access.container, access.filesystem, time.monotonic()
-        fetched = None
-        try:
-            if (fetched := self._await(arrival, arrival.fetch, access)) is None:
-                return
-            notes = on_start.apply(
-                arrival.settings,
-                fetched,
-                container,
-                fs,
-                additive=not arrival.prompt,
-                progress=lambda *_: arrival.check(),
-            )
-            arrival.check()
-        except Exception as error:
-            if not isinstance(error, Error):
-                log().error("cannot restore", container=container.name, exc_info=True)
-            for session, _ in fetched.heads if fetched else ():
-                # Capture would take the files that never arrived for ones that the agent deleted.
-                Ledgers(self._pipeline.ledgers, container.id).drop(session.id)
-            ended = access.wait(0).ended
-            arrival.fail(_ENDED if ended else str(error) or repr(error), stop=False if ended else None)
-            with suppress(Error):
-                if arrival.stopping or ended:
-                    on_start.unmark(container, fs)
-                else:
-                    on_start.mark(container, fs, error=arrival.failure or str(error))
-            return
-        if fetched.request.asked and fetched.heads and not arrival.prompt:
-            notes.append("its start was missed, so the restore came late and only added files")
-        receipt.keep(fs)
-        arrival.release(*notes)
-        sessions = [session.id for session, _ in fetched.heads]
-        seconds = round(time.monotonic() - began, 3)
-        log().info("restored", container=container.name, sessions=sessions, seconds=seconds)
-
-    def _await(
-        self, arrival: FrozenStart, fetch: Future[Fetched | None] | None, access: Access
-    ) -> Fetched | None:
-        """Capture waits meanwhile, so this gives way to a container that ends."""
-        until = time.monotonic() + arrival.settings.restore.deadline
-        if fetch:
-            fetch.add_done_callback(lambda _: access.wake())
-        while fetch and not fetch.done():
-            arrival.check()
-            if not arrival.prompt and time.monotonic() > until:
-                raise AbandonedError("it took longer than restore.deadline")
-            if access.wait(0.05).ended:
-                raise AbandonedError(_ENDED)
-        if fetched := fetch and fetch.result():
-            arrival.check()
-        return fetched or None
+def _await(future: Future[T], access: Access, check: Callable[[], None] = lambda: None) -> T:
+    """Capture waits meanwhile, so this gives way to a container that ends."""
+    future.add_done_callback(lambda _: access.wake())
+    while not future.done():
+        check()
+        if access.wait(0.05).ended:
+            raise AbandonedError(_ENDED)
+    return future.result()

@@ -155,6 +155,8 @@ class Supervisor:
         self._compared = time.monotonic()
         before = {worker.id for worker in self.workers}
         states = self._engine.containers(self._pipeline.settings.only_label)
+        if self.arrivals:
+            self.arrivals.compare(states)
         for ledgers in ledger.every(self._pipeline.settings):
             if ledgers.container not in states:
                 if ledgers.following is not None or ledgers.finished is not None:

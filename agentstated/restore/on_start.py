@@ -1,19 +1,19 @@
 """What a container gets as it starts. The daemon and `run` share it."""
 
-import json
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from stat import S_ISREG
+from typing import NamedTuple
 
 from agentstated import config
 from agentstated.archive import hints
 from agentstated.archive.archive import Archive
+from agentstated.archive.branches import Branch
 from agentstated.archive.names import Point
 from agentstated.archive.parallel import ahead
 from agentstated.archive.records import Piece
-from agentstated.archive.session import Session, transcript_path
+from agentstated.archive.session import Session
 from agentstated.archive.state import State
 from agentstated.errors import (
     DamagedError,
@@ -23,16 +23,16 @@ from agentstated.errors import (
     NotFoundError,
     RefusedError,
 )
-from agentstated.fs.base import Filesystem, Write
-from agentstated.restore.restorer import RestoreOptions, RestoreReport, restore
+from agentstated.fs.base import Filesystem
+from agentstated.restore import marker
+from agentstated.restore.options import RestoreOptions, RestoreReport
+from agentstated.restore.report import report_lines
+from agentstated.restore.restorer import restore
 from agentstated.restore.writes import Progress
+from agentstated.runtimes import labels
 from agentstated.runtimes.container import Container
 from agentstated.settings import MIB, Settings
 
-LABEL = "agentstated.restore"
-MARKER = "/tmp/.agentstated-restored"
-
-_OFF = ("", "off", "false", "no")
 _OPEN_POLL = 0.2
 _PRELOAD = 32 * MIB
 _UNASKED = RestoreOptions(additive=True, only=frozenset({"transcript", "memory", "scratchpad"}))
@@ -49,20 +49,39 @@ class TranscriptLostError(Error):
 
 @dataclass(frozen=True)
 class Request:
-    # An id, a prefix or `latest`. None is the unasked case: every session of the workspace.
-    reference: str | None
+    """What a container's labels ask for."""
+
+    # An id, a prefix or `latest`.
+    reference: str | None = None
     # Whose sessions it may have. None is anyone's.
-    workspace: str | None
+    workspace: str | None = None
+    # The names that the workspace had before.
+    former: tuple[str, ...] = ()
+    branch: str | None = None
+    at: str | None = None
+    # A devcontainer gets all of its workspace's sessions, without asking.
+    every_session: bool = False
+    # What is wrong with its labels.
+    notes: tuple[str, ...] = ()
 
     @property
     def asked(self) -> bool:
         return self.reference is not None
 
+    @property
+    def freezes(self) -> bool:
+        """A container with a bad label is held too, or it might be gone before it could be told."""
+        return self.asked or bool(self.notes and not self.every_session)
+
+    @property
+    def workspaces(self) -> tuple[str | None, ...]:
+        return (self.workspace, *self.former)
+
 
 @dataclass(frozen=True)
 class Fetched:
     request: Request
-    # Newest first. Empty if the workspace has no sessions yet.
+    # Last spoken in first. Empty if the workspace has no sessions yet.
     heads: tuple[tuple[Session, Point], ...] = ()
     notes: tuple[str, ...] = ()
 
@@ -70,15 +89,40 @@ class Fetched:
         return replace(self, notes=(*self.notes, *notes))
 
 
+class Restored(NamedTuple):
+    reports: list[RestoreReport]
+    # What the user should hear.
+    notes: list[str]
+
+
+def reference_in(given: Mapping[str, str]) -> str | None:
+    reference = given.get(labels.RESTORE, "").strip()
+    # "0" switches other labels off, but here it is the start of an id.
+    return reference if reference == "0" or (reference and not labels.is_off(reference)) else None
+
+
+def label_problems(given: Mapping[str, str], settings: Settings) -> list[str]:
+    problems = labels.misspelt(given.keys() - {(settings.only_label or "").partition("=")[0]})
+    if labels.RESTORE not in given:
+        idle = (name for name in (labels.RESTORE_BRANCH, labels.RESTORE_AT) if name in given)
+        problems += [f"the label {name} has no effect without {labels.RESTORE}" for name in idle]
+    return problems
+
+
 def wanted(container: Container, settings: Settings) -> Request | None:
-    workspace = container.workspace
-    if (label := container.labels.get(LABEL)) is None:
-        unasked = settings.restore.devcontainers and workspace.origin in ("devcontainer", "devpod")
-        return Request(None, workspace.name) if unasked else None
-    if (reference := label.strip()).lower() in _OFF:
-        return None
-    bound = reference == "latest" or workspace.origin in ("label", "gitlab")
-    return Request(reference, workspace.name if bound else None)
+    """None if there is nothing to restore and nothing to say."""
+    own, workspace = container.labels, container.workspace
+    request = Request(None, workspace.name, workspace.former, notes=tuple(label_problems(own, settings)))
+    if reference := reference_in(own):
+        if not (reference == "latest" or workspace.origin in ("label", "gitlab")):
+            request = replace(request, workspace=None, former=())
+        branch, at = (
+            own.get(name, "").strip() or None for name in (labels.RESTORE_BRANCH, labels.RESTORE_AT)
+        )
+        return replace(request, reference=reference, branch=branch, at=at)
+    if labels.RESTORE not in own and workspace.is_devcontainer and settings.restore.devcontainers:
+        return replace(request, every_session=True)
+    return request if request.notes else None
 
 
 def fetch(
@@ -88,36 +132,30 @@ def fetch(
     settings: Settings,
     *,
     patient: bool = True,
-    earlier: Future[Fetched | None] | None = None,
+    earlier: Callable[[], Fetched | None] = lambda: None,
 ) -> Fetched:
     """It needs no way into the container. A small session is read whole, so `apply` makes no request.
 
     What an `earlier` fetch has read is used if it is still the head.
     """
-    if request.reference is None:
+    if request.every_session:
         return _every_session(archive, request)
-    host, patience = config.host_id(settings), time.monotonic() + settings.restore.wait_for_open * patient
-    before = None
-    while True:
-        if request.reference != "latest":
-            session = archive.find(request.reference, request.workspace)
-        elif latest := archive.latest(request.workspace):
-            session = latest
-        else:
-            return Fetched(request)
-        branch = session.branch(None, request.workspace)
-        if earlier and not earlier.exception() and (prefetched := earlier.result()):
-            before = next((s for s, at in prefetched.heads if (s.id, at) == (session.id, branch.head)), None)
-        state = (before or session).state(branch.head)
-        assert state.header
-        source = state.header.provenance
-        elsewhere = branch.live(time.time()) and source.host != host
-        if not elsewhere or time.monotonic() >= patience:
-            break
+    archive = _PreloadingArchive(archive.store, archive.codec)
+    patience = time.monotonic() + (settings.restore.wait_for_open if patient else 0)
+    while found := _chosen(archive, request):
+        session, workspace, branch = found
+        point = session.at(request.at, request.branch, workspace)
+        prefetched = (earlier() or Fetched(request)).heads
+        session = next((s for s, at in prefetched if (s.id, at) == (session.id, point)), session)
+        assert isinstance(session, _PreloadingSession)
+        host = session.header(point).provenance.host
+        is_open = point == branch.head and branch.live(time.time()) and host != config.host_id(settings)
+        if not is_open or time.monotonic() >= patience:
+            session.preload(point)
+            note = f"session {session.id} is still open on host {host}, and is restored as it stands"
+            return Fetched(request, ((session, point),), (note,) if is_open else ())
         time.sleep(_OPEN_POLL)
-    notes = [f"session {session.id} is still open on host {source.host}, and is restored as it stands"]
-    head = before or _Loaded(session, branch.head, state), branch.head
-    return Fetched(request, (head,), tuple(notes if elsewhere else ()))
+    return Fetched(request)
 
 
 def apply(
@@ -126,97 +164,100 @@ def apply(
     container: Container,
     fs: Filesystem,
     *,
+    image: Callable[[], Filesystem | None] = lambda: None,
+) -> list[str]:
+    """Restore before the container's start, and write the marker. Returns what the user should hear."""
+    reports, notes = write_sessions(settings, fetched, container, fs, image=image)
+    return notes + marker.mark(container, fs, reports, notes)
+
+
+def write_sessions(
+    settings: Settings,
+    fetched: Fetched,
+    container: Container,
+    fs: Filesystem,
+    *,
     additive: bool = False,
     progress: Progress | None = None,
-) -> list[str]:
-    """Restore, then write the marker. Returns what the user should hear.
-
-    Raises, and leaves no marker, if a conversation that was asked for is not in place afterwards.
-    """
-    unmark(container, fs)
-    asked, notes, reports = fetched.request.asked, list(fetched.notes), []
+    image: Callable[[], Filesystem | None] = lambda: None,
+) -> Restored:
+    """Leaves no marker. Raises if a conversation that was asked for is not in place afterwards."""
+    marker.remove(container, fs)
+    asked = fetched.request.asked
+    restored = Restored([], [*fetched.request.notes, *fetched.notes])
     options = RestoreOptions(additive=additive) if asked else _UNASKED
-    now = time.time_ns() - _DORMANT_NS * options.additive
+    newest_ns = time.time_ns() - (_DORMANT_NS if options.additive else 0)
+    settled: set[tuple[str, str]] = set()
     for place, (session, point) in enumerate(fetched.heads):
         try:
-            options = replace(options, touched_ns=now - place * _APART_NS)
-            report = restore(settings, session, point, container, fs, options, progress)
+            state = session.state(point)
+            omit = _outdated_memory(state, settled)
+            options = replace(options, touched_ns=newest_ns - place * _APART_NS, omit=omit)
+            report = restore(settings, session, point, container, fs, options, progress, image)
         except _UNREADABLE as error:
             if asked:
                 raise
-            notes.append(f"session {session.id} was not restored: {error}")
+            restored.notes.append(f"session {session.id} was not restored: {error}")
             continue
-        if asked and not report.resumable and transcript_path(session.id) in session.state(point).files:
-            _require_transcript(report, fs)
+        if asked and not report.resumable and state.main in state.files:
+            _require_transcript(report.layout.absolute(state.main), report, fs)
+        settled.update(state.layout.anchors.items())
         options = replace(options, filled_volumes=report.filled_volumes)
-        reports.append(report)
-        notes += _remarks(report, asked=asked)
-    sessions = [
-        {"id": r.session, "checkpoint": r.checkpoint, "resumable": r.resumable, "partial": r.partial}
-        for r in reports
-    ]
-    return notes + mark(container, fs, sessions, notes)
+        restored.reports.append(report)
+        restored.notes.extend(report_lines(report, unasked=not asked))
+    return restored
 
 
-def mark(
-    container: Container,
-    fs: Filesystem,
-    sessions: Sequence[Mapping[str, object]] = (),
-    notes: Sequence[str] = (),
-    error: str | None = None,
-) -> list[str]:
-    """Write the marker. Returns a note if that failed."""
-    if not _may_mark(container):
-        return []
-    content = {"container": container.id, "sessions": sessions, "notes": notes, "error": error}
-    return write_marker(fs, json.dumps(content) + "\n")
+def _outdated_memory(state: State, settled: set[tuple[str, str]]) -> frozenset[str]:
+    """Memory that lies under the `settled` anchors, of which a newer session has the whole.
+
+    Sessions share it, so an older copy would bring back what has since been deleted.
+    """
+    anchors = {name for name, _ in settled & state.layout.anchors.items()}
+    shared = (path for path, entry in state.files.items() if entry.kind == "memory")
+    return frozenset(path for path in shared if path.partition("/")[0] in anchors)
 
 
-def write_marker(fs: Filesystem, text: str) -> list[str]:
-    folder, data = MARKER.rpartition("/")[0], text.encode()
-    try:
-        steps = [] if fs.stat(folder) else [Write(folder, "dir", 0, 0, 0o1777)]
-        failures = fs.write([*steps, Write(MARKER, "file", 0, 0, 0o644, time.time_ns(), len(data), (data,))])
-    except OSError as error:
-        failures = [(MARKER, error.strerror or str(error))]
-    return [f"cannot write the marker {MARKER}: {cause}" for _, cause in failures[-1:]]
+class _Found(NamedTuple):
+    session: Session
+    # The name, present or former, under which the workspace has it.
+    workspace: str | None
+    branch: Branch
 
 
-def read_marker(container: Container, fs: Filesystem) -> str | None:
-    """The marker's text if it tells of this container's success. One may come with an image or a volume."""
-    text = (fs.read(MARKER, MIB) or b"").decode(errors="replace")
-    return text if f'"container": "{container.id}"' in text and text.endswith('"error": null}\n') else None
-
-
-def unmark(container: Container, fs: Filesystem) -> None:
-    if _may_mark(container) and fs.read(MARKER, 1) is not None:
-        fs.write([Write(MARKER, "absent", 0, 0)])
-
-
-def _may_mark(container: Container) -> bool:
-    """Unasked, nothing is written to the host."""
-    mount = container.mount_of(MARKER)
-    return LABEL in container.labels or not (mount and mount.type == "bind")
+def _chosen(archive: Archive, request: Request) -> _Found | None:
+    """The session that was asked for. None if there is none to give, and that is no fault."""
+    if request.reference is None:
+        return None
+    if request.reference == "latest":
+        sessions = [(archive.latest(name), name) for name in request.workspaces]
+    else:
+        sessions = [(archive.find(request.reference, request.workspace), request.workspace)]
+    found = [_Found(s, name, s.branch(request.branch, name)) for s, name in sessions if s]
+    return max(found, key=lambda each: each.branch.modified, default=None)
 
 
 def _every_session(archive: Archive, request: Request) -> Fetched:
-    def head(name: str) -> tuple[float, Session, Point] | str | None:
-        session = archive.session(name)
+    def look(pair: tuple[Session, str | None]) -> _Found | str:
+        session, workspace = pair
         try:
-            branch = session.branch(None, request.workspace) if session.exists else None
+            return _Found(session, workspace, session.branch(None, workspace))
         except _UNREADABLE as error:
-            return f"session {name} was not restored: {error}"
-        return (branch.modified, session, branch.head) if branch else None
+            return f"session {session.id} was not restored: {error}"
 
-    found = list(ahead(head, {hint.session for hint in hints.recent(archive.store, request.workspace)}))
-    heads = sorted((each for each in found if isinstance(each, tuple)), key=lambda each: -each[0])
-    notes = sorted(each for each in found if isinstance(each, str))
-    return Fetched(request, tuple(each[1:] for each in heads), tuple(notes))
+    ids = {(hint.session, name) for name in request.workspaces for hint in hints.recent(archive.store, name)}
+    pairs = [(session, name) for id, name in ids if (session := archive.session(id)).exists]
+    looked = list(ahead(look, pairs))
+    heads: dict[str, tuple[Session, Point]] = {}
+    for found in sorted(
+        (each for each in looked if isinstance(each, _Found)), key=lambda f: -f.branch.modified
+    ):
+        heads.setdefault(found.session.id, (found.session, found.branch.head))
+    return Fetched(request, tuple(heads.values()), tuple(sorted({n for n in looked if isinstance(n, str)})))
 
 
-def _require_transcript(report: RestoreReport, fs: Filesystem) -> None:
+def _require_transcript(path: str, report: RestoreReport, fs: Filesystem) -> None:
     """A version of the container's own, which a conflict left in place, will do."""
-    path = report.layout.absolute(transcript_path(report.session))
     try:
         found = fs.stat(path)
     except OSError:
@@ -227,37 +268,31 @@ def _require_transcript(report: RestoreReport, fs: Filesystem) -> None:
         raise TranscriptLostError(f"the transcript {path} could not be restored: {reason}")
 
 
-def _remarks(report: RestoreReport, *, asked: bool) -> list[str]:
-    """An unasked restore expects to leave things alone, and says only what went wrong."""
-    missing = report.failed | report.broken
-    if asked:
-        missing |= report.conflicts | dict.fromkeys(report.thinned, "thinned out by prune")
-    remarks = [f"is incomplete: {gap}" for gap in report.gaps if asked]
-    if missing:
-        path, reason = next(iter(missing.items()))
-        remarks.append(f"came back without {len(missing):,} path(s), such as {path}: {reason}")
-    return [f"session {report.session} {remark}" for remark in remarks]
+class _PreloadingSession(Session):
+    """A session that can keep one state in memory, and its bytes too if they are few."""
 
+    _preloaded: State | None = None
+    _pieces: Mapping[Piece, bytes] = {}
 
-class _Loaded(Session):
-    """A session with one state at hand, and its bytes too if they are few."""
-
-    def __init__(self, session: Session, point: Point, state: State) -> None:
-        vars(self).update(vars(session))
-        self._point, self._state = point, state
-        pieces = {
-            piece for entry in state.files.values() for piece in entry.pieces if piece[0] in state.places
-        }
-        small = sorted(pieces, key=lambda piece: state.places[piece[0]])
-        if sum(size for _, size in small) > _PRELOAD:
-            small = []
-        self._pieces = dict(zip(small, session.read(state, small), strict=True))
+    def preload(self, point: Point) -> None:
+        if (state := self.state(point)) is self._preloaded:
+            return
+        pieces = {piece for entry in state.files.values() for piece in entry.pieces}
+        stored = sorted((p for p in pieces if p[0] in state.places), key=lambda p: state.places[p[0]])
+        if sum(size for _, size in stored) <= _PRELOAD:
+            self._pieces = dict(zip(stored, super().read(state, stored), strict=True))
+        self._preloaded = state
 
     def state(self, point: Point) -> State:
-        return self._state if point == self._point else super().state(point)
+        return self._preloaded if self._preloaded and self._preloaded.point == point else super().state(point)
 
     def read(self, state: State, pieces: Iterable[Piece]) -> Iterator[bytes]:
         listed = list(pieces)
         if all(piece in self._pieces for piece in listed):
             return (self._pieces[piece] for piece in listed)
         return super().read(state, listed)
+
+
+class _PreloadingArchive(Archive):
+    def session(self, session: str) -> Session:
+        return _PreloadingSession(self.store, self.codec, session)

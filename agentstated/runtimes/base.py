@@ -10,6 +10,7 @@ from typing import Protocol
 from agentstated.runtimes.access import Access
 from agentstated.runtimes.container import Container, State
 from agentstated.runtimes.events import Events
+from agentstated.runtimes.freezer import Freezer
 from agentstated.settings import AccessMode
 
 # Whether a process with these arguments is a coding agent.
@@ -34,20 +35,6 @@ class ExitDelay(Protocol):
         """File descriptors, for the caller to close. The engine waits while one is open, up to a limit."""
 
 
-class Freezer(Protocol):
-    """Stops a container's processes through the engine, where this process cannot signal them."""
-
-    def require_harmless(self, container: str) -> None:
-        """Raise `RefusedError` if `stop` would have a side effect."""
-
-    def stop(self, container: str) -> None: ...
-
-    def resume(self, container: str) -> None: ...
-
-    def tell(self, container: str, line: str) -> None:
-        """Write to the container's standard error."""
-
-
 class Runtime(Protocol):
     """Safe to share between threads. Failures are `EngineError`, or `NotFoundError` for a container."""
 
@@ -61,8 +48,8 @@ class Runtime(Protocol):
     @property
     def exit_delay(self) -> ExitDelay | None: ...
 
-    @property
-    def freezer(self) -> Freezer | None: ...
+    def freezer(self, state_dir: str, deadline: float, mode: AccessMode) -> Freezer:
+        """For the caller to close. Each freeze says whether it came in time, and if not, why."""
 
     def version(self) -> str: ...
 

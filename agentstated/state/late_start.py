@@ -44,6 +44,10 @@ def note(ledgers: Path, container: str, late: LateStart | None) -> None:
         draft.rename(path)
 
 
+def is_noted(ledgers: Path, container: str) -> bool:
+    return _path(ledgers, container).exists()
+
+
 def began_blank(ledgers: Path, container: str, session: str) -> bool:
     """Once true of a session, it stays true for as long as the container exists."""
     late = _load(ledgers, container)

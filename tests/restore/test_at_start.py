@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from agentstated.archive.records import Changes
-from agentstated.restore.on_start import MARKER
+from agentstated.restore.marker import MARKER
 from tests.rig.agents import Stored
 from tests.rig.engine import docker
 from tests.rig.tools import require_root
@@ -69,7 +69,7 @@ def notices(running):
 
 
 def test_the_marker_follows_the_files_and_an_empty_workspace_starts_normally(
-    daemon, containers, session, access
+    cli, daemon, containers, session, access
 ):
     running = daemon()
     box = containers.run(labels=LATEST, command=f"{WAIT}; cat a {MARKER}")
@@ -79,7 +79,8 @@ def test_the_marker_follows_the_files_and_an_empty_workspace_starts_normally(
     assert (box.wait(), empty.wait()) == (0, 0)
     content, text = box.logs().splitlines()
     assert (content, [each["id"] for each in json.loads(text)["sessions"]]) == ("stored", [session.id])
-    assert json.loads(empty.logs()) == {"container": empty.id, "sessions": [], "notes": [], "error": None}
+    nothing = {"container": empty.id, "sessions": [], "notes": [], "error": None}
+    assert json.loads(empty.logs()) == nothing | {"late": cli.env["AGENTSTATED_ACCESS"] == "exec"}
     assert notices(running) == ""
 
 
@@ -175,9 +176,7 @@ def test_what_outlives_daemon_and_guard_is_thawed(cli, hanging, daemon, wire, co
     running.kill()
     assert frozen(first)
     if by == "ExecStopPost":
-        subprocess.run(
-            [sys.executable, "-I", "-m", "agentstated.runtimes.procfs.freezer", cli.state_dir], check=True
-        )
+        subprocess.run([sys.executable, "-I", "-m", "agentstated.runtimes.thaw", cli.state_dir], check=True)
         assert not frozen(first)
     else:
         wire.heal()

@@ -11,12 +11,13 @@ from weakref import WeakValueDictionary
 from agentstated.errors import EngineError, NotFoundError
 from agentstated.logs import log
 from agentstated.runtimes.access import Access, FetchedImage
-from agentstated.runtimes.base import EarlyAttach, ExitDelay, Freezer, IsAgent
+from agentstated.runtimes.base import EarlyAttach, ExitDelay, IsAgent
 from agentstated.runtimes.container import Container, State
 from agentstated.runtimes.docker.client import OWN_CONTAINER, Api, RejectedError
 from agentstated.runtimes.docker.events import DockerEvents
 from agentstated.runtimes.docker.inspect import Json, describe, state_of
-from agentstated.runtimes.docker.signals import ApiFreezer
+from agentstated.runtimes.docker.signals import DockerSignals
+from agentstated.runtimes.freezer import Freezer
 from agentstated.runtimes.procfs import early_attach
 from agentstated.runtimes.procfs.access import DirectAccess
 from agentstated.runtimes.procfs.exit_delay import OutputStreams
@@ -42,7 +43,6 @@ class DockerRuntime:
         local = self._api.socket_path is not None
         self.early_attach: EarlyAttach | None = self._attach_at_start if local else None
         self.exit_delay: ExitDelay | None = OutputStreams() if local else None
-        self.freezer: Freezer | None = ApiFreezer(self._api)
         self._table = ProcessTable()
         self._attached: WeakValueDictionary[str, DirectAccess] = WeakValueDictionary()
         self._image = lru_cache(256)(self._inspect_image)
@@ -91,6 +91,20 @@ class DockerRuntime:
             workspace = workspace_of(name, labels, {}, self.host_id)
             return Container(container, name, workspace, state="created", labels=labels)
         return None
+
+    def freezer(self, state_dir: str, deadline: float, mode: AccessMode) -> Freezer:
+        from agentstated.runtimes.procfs.freezer_supervisor import SignalFreezer
+
+        def out_of_reach(container: Container | None) -> str | None:
+            if mode == "exec":
+                return "the access setting is exec"
+            if not self._api.socket_path:
+                return "the engine is reached over the network"
+            if container and self.is_sandboxed(container):
+                return f"the {container.runtime} runtime hides its processes from the host"
+            return None
+
+        return SignalFreezer(state_dir, deadline, DockerSignals(self._api), out_of_reach)
 
     def is_sandboxed(self, container: Container) -> bool:
         return bool(SANDBOXES.search(container.runtime))

@@ -1,113 +1,146 @@
 """Holding a container's processes still with SIGSTOP. Unlike `docker pause`, that lets `docker exec` work.
 
-Each process is written down before it is stopped, so that anyone can thaw what a dead daemon left:
-
-    python -m agentstated.runtimes.procfs.freezer STATE_DIR
+Each process is written down before it is stopped, so that anyone can thaw what a dead daemon left.
 """
 
 import fcntl
 import os
 import signal
-import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Protocol
 
 from agentstated.errors import Error
-from agentstated.runtimes.procfs import stderr
+from agentstated.runtimes.procfs import exec_trap, stderr
 from agentstated.runtimes.procfs.process_table import groups_of
 
+# A record has one entry a line: the pid of a process that was stopped, or one of these.
 _THROUGH_API = "api"
+_TRACED = "traced:"
+_NOT_TRACED = "errno:"
 _STOP_WAIT = 0.02
+_UNFINISHED = "the daemon did not finish the restore; the container goes on without it"
+
+
+class EngineSignals(Protocol):
+    """The engine's own ways to reach a container's processes, for those that this host cannot signal."""
+
+    def require_harmless(self, container: str) -> None: ...
+    def stop(self, container: str) -> None: ...
+    def resume(self, container: str) -> None: ...
+    def write_stderr(self, container: str, text: str) -> None: ...
 
 
 class Freeze:
     """One container's record. It can be frozen only between `allow` and `thaw`, by whichever process."""
 
-    def __init__(self, state_dir: str, container: str) -> None:
-        self.container = container
-        self._path = Path(state_dir, "frozen", container)
+    def __init__(self, state_dir: str, container: str, engine: Callable[[], EngineSignals]) -> None:
+        self.container, self._engine = container, engine
+        self.path = Path(state_dir, "frozen", container)
 
     def allow(self) -> None:
-        self._path.parent.mkdir(0o700, exist_ok=True)
-        self._path.touch(0o600)
+        self.path.parent.mkdir(0o700, exist_ok=True)
+        self.path.touch(0o600)
 
-    @property
-    def size(self) -> int | None:
-        """It grows with each stop, and is None once the container is thawed."""
-        with suppress(FileNotFoundError):
-            return self._path.stat().st_size
-        return None
+    def note_traced(self, pid: int) -> None:
+        self._append(f"{_TRACED}{pid}")
+
+    def note_not_traced(self, error: OSError) -> None:
+        self._append(f"{_NOT_TRACED}{error.errno}")
+
+    def why_late(self, first: int) -> str | None:
+        """Why the first process may have run some of its command. None if it has not, and will not."""
+        with self._record() as record:
+            entries = record.read().split() if record else []
+            if f"{_TRACED}{first}" in entries and (str(first) in entries or exec_trap.is_traced(first)):
+                return None
+        for entry in entries:
+            if entry.startswith(_NOT_TRACED):
+                return f"the daemon may not use ptrace ({os.strerror(int(entry.removeprefix(_NOT_TRACED)))})"
+        return "its first process was not found before it ran the command"
 
     def stop(self, first: int) -> bool:
-        """Stop the first process and its descendants. False if it is out of this process's reach."""
+        """Stop the first process and its descendants. False if it is out of this process's reach.
+
+        What `docker exec` starts is no descendant, and runs on.
+        """
         with self._record() as record:
-            return record is not None and self._stop_tree(record, first)
+            if record is None:
+                return False
+            pids = [first]
+            for pid in pids:
+                print(pid, file=record, flush=True)
+                if self._signal(pid, signal.SIGSTOP):
+                    pids += _children_once_stopped(pid)
+                elif pid == first:
+                    return False
+            return True
 
     def stop_through_api(self) -> None:
-        from agentstated.runtimes.docker import signals
-
+        self._engine().require_harmless(self.container)
         with self._record() as record:
             if record:
-                signals.freezer().require_harmless(self.container)
                 print(_THROUGH_API, file=record, flush=True)
-                signals.freezer().stop(self.container)
+                self._engine().stop(self.container)
 
-    def tell(self, first: int, text: str) -> None:
-        stderr.tell(self.container, first, text, self.holds)
+    def tell(self, first: int, lines: Sequence[str]) -> None:
+        """`first` is the container's first process, or 0 to go through the engine. It never fails."""
+        text = stderr.format_lines(lines)
+        # The daemon's log and status have the same lines.
+        with suppress(OSError, Error):
+            if not (first and stderr.write(first, text, self.holds)):
+                self._engine().write_stderr(self.container, text)
 
     def thaw(self, *, unfinished: bool = False) -> None:
         with self._record() as record:
             if record is None:
                 return
-            lines = list(dict.fromkeys(record.read().split()))
-            if unfinished and lines:
-                first = int(lines[0]) if all(map(str.isdecimal, lines)) else 0
-                self.tell(first, "the daemon did not finish the restore; the container goes on without it")
+            entries = list(dict.fromkeys(record.read().split()))
+            pids = [int(entry) for entry in entries if entry.isdecimal()]
+            through_api = _THROUGH_API in entries
+            if unfinished and (pids or through_api):
+                self.tell(0 if through_api else pids[0], [_UNFINISHED])
             # Children first: a shell that found its child stopped would take it for a suspended job.
-            for line in reversed(lines):
-                if line == _THROUGH_API:
-                    from agentstated.runtimes.docker import signals
-
-                    signals.freezer().resume(self.container)
-                elif line.isdecimal():
-                    self._signal(int(line), signal.SIGCONT)
-            self._path.unlink()
+            for pid in reversed(pids):
+                self._signal(pid, signal.SIGCONT)
+            if through_api:
+                self._engine().resume(self.container)
+            self.path.unlink()
 
     def holds(self, pid: int) -> bool:
-        with suppress(OSError):
+        """Whether the process is the container's."""
+        try:
             return any(group.endswith(self.container) for group in groups_of(f"/proc/{pid}/cgroup"))
-        return False
-
-    def _stop_tree(self, record: IO[str], first: int) -> bool:
-        """What `docker exec` starts is no descendant, and runs on."""
-        pids = [first]
-        for pid in pids:
-            print(pid, file=record, flush=True)
-            if self._signal(pid, signal.SIGSTOP):
-                pids += _children_once_stopped(pid)
-            elif pid == first:
-                return False
-        return True
+        except OSError:
+            return False
 
     def _signal(self, pid: int, number: int) -> bool:
-        with suppress(OSError):
+        try:
             # The handle comes before the check, so a reused pid gets nothing.
             handle = os.pidfd_open(pid)
-            try:
-                if self.holds(pid):
-                    signal.pidfd_send_signal(handle, number)
-                    return True
-            finally:
-                os.close(handle)
-        return False
+        except OSError:
+            return False
+        try:
+            if held := self.holds(pid):
+                signal.pidfd_send_signal(handle, number)
+            return held
+        except (ProcessLookupError, PermissionError):
+            return False
+        finally:
+            os.close(handle)
+
+    def _append(self, entry: str) -> None:
+        with self._record() as record:
+            if record:
+                print(entry, file=record, flush=True)
 
     @contextmanager
     def _record(self) -> Iterator[IO[str] | None]:
+        """The record, locked and read from its start. None if the container is not to be frozen."""
         try:
-            descriptor = os.open(self._path, os.O_RDWR | os.O_APPEND)
+            descriptor = os.open(self.path, os.O_RDWR | os.O_APPEND)
         except FileNotFoundError:
             yield None
             return
@@ -120,26 +153,22 @@ def _children_once_stopped(pid: int) -> list[int]:
     """Until then it may fork again. The wait is short, as one inside `vfork` stops only after its child."""
     children: list[int] = []
     until = time.monotonic() + _STOP_WAIT
-    with suppress(OSError):
-        stat = Path(f"/proc/{pid}/stat")
-        while stat.read_bytes().rpartition(b")")[2][1:2] not in b"TtZ" and time.monotonic() < until:
-            time.sleep(0.0005)
+    while not exec_trap.is_stopped(pid) and time.monotonic() < until:
+        time.sleep(0.0005)
+    # The process, or one of its threads, may have ended.
+    with suppress(FileNotFoundError, ProcessLookupError):
         for task in Path(f"/proc/{pid}/task").iterdir():
-            with suppress(OSError):
+            with suppress(FileNotFoundError, ProcessLookupError):
                 children += map(int, (task / "children").read_bytes().split())
     return children
 
 
-def thaw_all(state_dir: str) -> list[str]:
+def thaw_all(state_dir: str, engine: Callable[[], EngineSignals]) -> list[str]:
     """Returns what went wrong. Those containers keep their records, for the next try."""
     failures = []
     for path in Path(state_dir, "frozen").glob("*"):
         try:
-            Freeze(state_dir, path.name).thaw(unfinished=True)
+            Freeze(state_dir, path.name, engine).thaw(unfinished=True)
         except (Error, OSError) as error:
             failures.append(f"cannot thaw container {path.name[:12]}: {error}")
     return failures
-
-
-if __name__ == "__main__":
-    sys.exit("\n".join(thaw_all(sys.argv[1])) or 0 if len(sys.argv) == 2 else "give the state directory")
