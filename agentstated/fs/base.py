@@ -56,6 +56,10 @@ class Write(Struct, frozen=True):
     size: int = 0
     content: Iterable[bytes | memoryview] = ()
     target: str = ""
+    # Leave a hole for each block of zeros, if this way of writing can.
+    sparse: bool = False
+    # Make it a hard link to this file, which an earlier step wrote on the same mount. It has no content.
+    same_as: str = ""
 
 
 class File(ABC):
