@@ -7,8 +7,8 @@ Its /proc/sys and /sys stay read-only, and its cgroups are below its own.
 import io
 import shutil
 import sys
-import sysconfig
 import tarfile
+from importlib import metadata
 from pathlib import Path
 
 from tests.rig.engine import docker
@@ -99,7 +99,7 @@ class Machine:
         self._image = docker("import", "-", input=_skeleton()).stdout.decode().strip()
         mounts = {
             "/usr": "/usr",
-            sysconfig.get_path("purelib"): "/opt/libraries",
+            metadata.distribution("hatchling").locate_file(""): "/opt/libraries",
             **{
                 ROOT / name: f"/opt/source/{name}"
                 for name in ("agentstated", "deploy", "pyproject.toml", "README.md")

@@ -127,6 +127,8 @@ class PrivateEngine:
         if not self.kind.rootless:
             # The paths that the engine reports then mean the same outside its host.
             defaults["data-root"] = f"{self.folder}/data"
+            # For a container that mounts the socket from its usual place, on the engine's host.
+            defaults["hosts"].append("unix:///run/docker.sock")
         chosen = {name.replace("_", "-"): value for name, value in settings.items()}
         file = self.folder / "daemon.json"
         file.write_text(json.dumps(defaults | {"shutdown-timeout": 2} | self.kind.settings | chosen))

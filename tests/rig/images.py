@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import tarfile
 import tempfile
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path, PurePosixPath
 
@@ -108,12 +109,19 @@ def shell_of(tag):
     return [ODD_BUSYBOX, "sh"] if "-bare:" in tag else ["sh"]
 
 
+@contextmanager
+def building():
+    """Tests run in several processes, of which one should build an image."""
+    with open(Path(tempfile.gettempdir(), f"agentstated-test-images-{os.getuid()}.lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 @cache
 def image(kind, host=None):
     """The tag of an image, which is built unless the engine already has it from this recipe."""
     tag = f"agentstated-test-{kind}:{hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:10]}"
-    with open(Path(tempfile.gettempdir(), f"agentstated-test-images-{os.getuid()}.lock"), "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with building():
         if docker("image", "inspect", tag, host=host, check=False).returncode:
             packed = io.BytesIO()
             with tarfile.open(fileobj=packed, mode="w") as tar:
