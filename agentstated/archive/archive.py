@@ -1,22 +1,21 @@
 """The sessions of one store."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache
 from itertools import islice
 from typing import Self
 
 from agentstated.archive import hints, names
 from agentstated.archive.codec import Codec
+from agentstated.archive.hints import Hint
 from agentstated.archive.parallel import ahead
-from agentstated.archive.session import Session
-from agentstated.background import aside
+from agentstated.archive.recency import SLACK, STEP, Ranked, believed, writers_by_recency
+from agentstated.archive.session import UNREADABLE, Session
 from agentstated.errors import NotFoundError, UsageError
-from agentstated.settings import Settings
+from agentstated.settings import DAY, Settings
 from agentstated.stores.factory import open_store
 from agentstated.stores.store import Store
-
-_RECENT_HINTS = 200
-# Open sessions whose hint is this many seconds behind the newest may still have been written last.
-_HINT_LAG = 120
 
 
 class Archive:
@@ -40,11 +39,7 @@ class Archive:
     def find(self, reference: str, workspace: str | None = None) -> Session:
         """The session with this id or unique prefix, or the `latest` one."""
         if reference == "latest":
-            unambiguous = aside(self._require_one_workspace) if workspace is None else None
-            session = self.latest(workspace)
-            if unambiguous:
-                unambiguous.result()
-            if session:
+            if session := self.latest(workspace):
                 return session
             where = self.store.url if workspace is None else f"workspace {workspace}"
             raise NotFoundError(f"there is no session in {where} yet")
@@ -61,36 +56,67 @@ class Archive:
         return found[0]
 
     def latest(self, workspace: str | None) -> Session | None:
-        """The session written last, by the store's clock."""
-        for limit in (_RECENT_HINTS, None):
-            found = sorted(hints.recent(self.store, workspace, limit), key=lambda h: (-h.modified, h.key))
-            newest = list({hint.session: hint for hint in reversed(found) if not hint.pruned}.values())
-            newest.sort(key=lambda hint: (-hint.modified, hint.key))
-            while newest:
-                horizon = newest[0].modified - _HINT_LAG
-                rivals = [newest[0], *(h for h in newest[1:] if not h.closed and h.modified > horizon)]
-                if session := self._newest([hint.session for hint in rivals], workspace):
-                    return session
-                newest = [hint for hint in newest if hint not in rivals]
-            if len(found) < _RECENT_HINTS:
-                break
-        # Sessions copied in from another store come without hints.
-        return self._newest(list(self.ids()), None) if workspace is None else None
-
-    def _newest(self, ids: list[str], workspace: str | None) -> Session | None:
-        key = None if workspace is None else names.workspace_key(workspace)
-
-        def written(session: Session) -> list[tuple[float, Session]]:
-            runs = session.lineage.runs.values()
-            return [
-                (run.modified, session)
-                for run in runs
-                if key in (None, run.start.workspace) and run.start.lane != names.REPLACED
-            ]
-
-        found = [pair for pairs in ahead(written, map(self.session, ids)) for pair in pairs]
-        return max(found, key=lambda pair: pair[0])[1] if found else None
-
-    def _require_one_workspace(self) -> None:
-        if len(list(islice(self.store.folders(hints.WORKSPACES), 2))) > 1:
+        """The session last spoken in. With no workspace named, the store must hold only one."""
+        if workspace is not None:
+            return next(self._newest_first(names.workspace_key(workspace), map), None)
+        folders = list(islice(self.store.folders(hints.WORKSPACES), 2))
+        if len(folders) > 1:
             raise UsageError("the store holds several workspaces: say whose `latest` with --workspace")
+        if folders and (session := next(self._newest_first(folders[0].split("/")[1], map), None)):
+            return session
+        # Sessions copied in from another store come without hints.
+        found = filter(None, ahead(_rank, map(self.session, self.ids())))
+        return max(found, key=lambda pair: pair[0], default=(None, None))[1]
+
+    def newest_first(self, workspace: str) -> Iterator[Session]:
+        """Every session that a workspace has written to, the last spoken in first, unreadable ones too."""
+        return self._newest_first(names.workspace_key(workspace), ahead)
+
+    def _newest_first(
+        self, workspace_key: str, each: Callable[..., Iterator[tuple[Ranked, str | None]]]
+    ) -> Iterator[Session]:
+        """`each` is `map`, or `ahead` to list sessions side by side before they are asked for."""
+        session, clock = cache(self.session), self.store.clock
+
+        def spoken(hint: Hint) -> float:
+            with suppress(*UNREADABLE):
+                if hint.writer in session(hint.session).lineage.runs:
+                    return session(hint.session).spoken(hint.writer)
+            return believed(hint.time, hint.modified)
+
+        def lane(ranked: Ranked) -> tuple[Ranked, str | None]:
+            return ranked, _lane(session(ranked.hint.session), ranked.hint.writer)
+
+        listed = hints.paged(self.store, f"{hints.WORKSPACES}{workspace_key}/")
+        given: set[str] = set()
+        demoted: dict[str, None] = {}
+        for ranked, found in each(lane, writers_by_recency(listed, lambda rivals: ahead(spoken, rivals))):
+            name = ranked.hint.session
+            if found is None or name in given:
+                continue
+            ahead_by = ranked.spoken - clock.now() if clock.known else 0
+            # A folder's clock is its host's, and may have been far ahead and then been put right.
+            if found == names.LATE or ahead_by > DAY:
+                demoted[name] = None
+                continue
+            if ahead_by <= SLACK:
+                clock.pass_beyond(ranked.spoken + STEP)
+            given.add(name)
+            yield session(name)
+        yield from (session(name) for name in demoted if name not in given)
+
+
+def _lane(session: Session, writer: str) -> str | None:
+    """None if the writer has been removed. Damage is left for the caller to meet, not passed over."""
+    with suppress(*UNREADABLE):
+        if run := session.lineage.runs.get(writer):
+            return run.start.lane
+        if writer not in session.lineage.rootless:
+            return None
+    return ""
+
+
+def _rank(session: Session) -> tuple[tuple[bool, float], Session] | None:
+    branches = [branch for branch in session.branches if branch.lane != names.REPLACED]
+    ranks = [(branch.lane != names.LATE, session.spoken(branch.name)) for branch in branches]
+    return (max(ranks), session) if ranks else None

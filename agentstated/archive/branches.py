@@ -44,6 +44,16 @@ class Branch:
     def name(self) -> str:
         return self.head.writer
 
+    @property
+    def captured(self) -> bool:
+        """Whether it is a container's or a folder's own state, and not the SDK store's or a backup."""
+        return self.lane in ("", names.LATE)
+
+    @property
+    def demotion(self) -> tuple[bool, ...]:
+        """Of two branches, the one with less is the default, however old it is."""
+        return self.lane == names.REPLACED, self.foreign, self.lane == names.LATE
+
     def live(self, now: float) -> bool:
         return not self.head.closed and now - self.modified < LIVE_FOR
 
@@ -98,25 +108,28 @@ class Lineage:
                 break
         return steps[::-1]
 
-    def branches(self, extends: Callable[[Run, list[Run]], bool]) -> list[Branch]:
-        """Every branch, newest first.
+    def branches(
+        self,
+        extends: Callable[[Run, list[Run]], bool] = lambda *_: False,
+        earliest_first: Callable[[list[Run]], list[Run]] = list,
+    ) -> list[Branch]:
+        """Every branch, the last written first.
 
         The first writer owns the session. Another that starts from nothing is native if its workspace
-        is, or if `extends` finds that its transcript continues a native one.
+        is, or if `extends` finds that its transcript continues that of one of the native heads.
         """
         lines = {writer: self.line(run) for writer, run in self._heads().items()}
         families: dict[str, list[Run]] = {}
         for line in lines.values():
             families.setdefault(line[-1].first.writer, []).extend(line)
-        roots = [self.runs[writer] for writer in families]
+        roots = sorted((self.runs[writer] for writer in families), key=lambda run: run.started)
+        if len({root.start.workspace for root in roots}) > 1:
+            roots = earliest_first(roots)
         native: dict[str, Run] = {}
-        for root in sorted(roots, key=lambda run: (run.start.lane == names.REPLACED, run.started)):
+        for root in sorted(roots, key=lambda run: run.start.lane == names.REPLACED):
             ours = root.start.workspace in {run.start.workspace for run in native.values()}
-            if (
-                not native
-                or ours
-                or (root.start.lane != names.REPLACED and extends(root, [*native.values()]))
-            ):
+            heads = [run for writer, run in native.items() if writer in lines]
+            if not native or ours or (root.start.lane != names.REPLACED and extends(root, heads)):
                 native.update({run.first.writer: run for run in families[root.first.writer]})
         found = [
             Branch(

@@ -1,13 +1,13 @@
 """The objects of one session, with rollups standing in for those that were pruned."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import TypeVar
 
 from agentstated.archive import framing, names, rollups
+from agentstated.archive.cache import ByteCache
 from agentstated.archive.codec import Codec
 from agentstated.archive.names import Point
 from agentstated.archive.parallel import ahead, once
@@ -40,16 +40,14 @@ class Objects:
         self._listing = listing
         self._newer: Objects | None = None
         # Checkpoints hold small data inline, so what was fetched for a state serves its content too.
-        self._cache: OrderedDict[str, bytes] = OrderedDict()
-        self._cached = 0
+        self._cache, self._tails = ByteCache(_CACHE_BYTES), ByteCache(64 * _TAIL)
         self._families: dict[str, rollups.Rollup] = {}
-        self._lock, self._rolling = threading.Lock(), threading.Lock()
+        self._rolling = threading.Lock()
 
     def keyless(self) -> "Objects":
         """The same view, with what it has fetched so far, for reading and sealing in plaintext only."""
         twin = Objects(self.store, Codec(), self.session, self._listing)
-        with self._lock:
-            twin._cache, twin._cached = self._cache.copy(), self._cached
+        twin._cache = self._cache
         return twin
 
     def listed(self, prefix: str, limit: int | None = None) -> dict[str, float]:
@@ -82,9 +80,9 @@ class Objects:
         def read(name: str) -> tuple[str, rollups.RollupEnvelope]:
             tail = self.get(name, -_ROLLUP_TAIL)
             if len(tail) < _ROLLUP_TAIL:
-                self._remember(name, tail)
+                self._cache.add(name, tail)
             elif b"\n" not in tail[:-1]:
-                self._remember(name, tail := self.get(name))
+                self._cache.add(name, tail := self.get(name))
             with self.blame(name):
                 return name, rollups.envelope(name, tail)[0]
 
@@ -149,13 +147,10 @@ class Objects:
         except MissingObjectError:
             raise GoneError(f"session {self.session} is damaged: {name} is missing") from None
 
-    def _remember(self, name: str, data: bytes) -> None:
-        with self._lock:
-            if name not in self._cache and len(data) <= _CACHE_BYTES:
-                self._cache[name] = data
-                self._cached += len(data)
-                while self._cached > _CACHE_BYTES:
-                    self._cached -= len(self._cache.popitem(last=False)[1])
+    def _tail(self, name: str) -> bytes:
+        if (tail := self._tails.get(name)) is None:
+            self._tails.add(name, tail := self.get(name, -_TAIL))
+        return tail
 
     def sections(self, point: Point) -> framing.Sections:
         """A checkpoint's records. One from a rollup has no places of its own."""
@@ -166,7 +161,7 @@ class Objects:
                 raise DamagedError(f"session {self.session} is damaged: its rollup lacks {name}")
             packing = framing.Packing({}, rollup.recipients)
             return framing.Sections(rolled.header.encode(), rolled.changes.encode(), packing)
-        self._remember(name, data := self.get(name))
+        self._cache.add(name, data := self.get(name))
         with self.blame(name):
             return framing.read_sections(self.codec, data)
 
@@ -198,7 +193,7 @@ class Objects:
     def _envelope(self, point: Point) -> Envelope:
         if envelope := self.pruned.envelopes.get(point.name):
             return envelope
-        tail = self.get(point.name, -_TAIL)
+        tail = self._tail(point.name)
         with self.blame(point.name):
             envelope, end = framing.last_line(tail, Envelope)
             if (envelope.writer, envelope.sequence) != point[:2]:
@@ -217,7 +212,7 @@ class Objects:
         if point.name in self.pruned.roots:
             encoded = self.sections(point).header
         else:
-            tail = self.get(point.name, -_TAIL)
+            tail = self._tail(point.name)
             with self.blame(point.name):
                 envelope, end = framing.last_line(tail, Envelope)
                 if envelope.sections[2] > end:

@@ -101,6 +101,7 @@ class Packer:
         time: float,
         provenance: Provenance,
         summary: Summary,
+        store_time: float = 0,
     ) -> Checkpoint:
         """Write a checkpoint or snapshot. If this raises, call `discard`."""
         self._drain()
@@ -123,6 +124,7 @@ class Packer:
             provenance,
             summary,
             point.closed,
+            round(store_time, 3),
         )
         own_digest, tail = framing.frame(self._codec, header, encoded, places)
         self._draft = self._draft or self._sink.draft()

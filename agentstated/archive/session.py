@@ -2,7 +2,9 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from datetime import datetime
+from typing import NamedTuple
 
 from agentstated.archive import names
 from agentstated.archive.branches import Branch, Lineage, Run
@@ -11,11 +13,13 @@ from agentstated.archive.content import StoredFile, matching, read_pieces
 from agentstated.archive.names import Point
 from agentstated.archive.objects import Objects
 from agentstated.archive.parallel import ahead, once
+from agentstated.archive.recency import believed
 from agentstated.archive.records import Checkpoint, Entry, Header, Piece
 from agentstated.archive.state import State, default_main
 from agentstated.errors import (
     DamagedError,
     DecryptionError,
+    NewerFormatError,
     NotFoundError,
     RefusedError,
     ThinnedError,
@@ -27,6 +31,16 @@ from agentstated.stores.store import Store
 _COMPARED = 4
 # One forged name can claim any number of checkpoints. Beyond this many, a listing must bear it out.
 _TRUSTED_STEPS = 20_000
+# These concern one session. Any other error concerns the store.
+UNREADABLE = (DamagedError, NewerFormatError, DecryptionError)
+
+
+class _Times(NamedTuple):
+    """What a checkpoint records. Zero stands for a time that it lacks."""
+
+    spoken: float = 0
+    store_time: float = 0
+    host_time: float = 0
 
 
 def transcript_path(session: str) -> str:
@@ -89,8 +103,39 @@ class Session:
 
     @once
     def branches(self) -> list[Branch]:
-        """Newest first, by the store's clock."""
-        return self.lineage.branches(self._extends)
+        """The last spoken in first."""
+        found = self.lineage.branches(self._extends, self._earliest_first)
+        if len(found) < 2:
+            return found
+        spoken = dict(zip(found, ahead(self.spoken, [branch.name for branch in found]), strict=True))
+        return sorted(found, key=lambda branch: -spoken[branch])
+
+    def spoken(self, writer: str) -> float:
+        """When the conversation had last grown as of a writer's last checkpoint. It needs no key."""
+        run = self.lineage.runs[writer]
+        times = self._times(run.last)
+        return believed(times.spoken or times.store_time or times.host_time or run.modified, run.modified)
+
+    def _times(self, point: Point) -> _Times:
+        """Those that can be read. A damaged checkpoint is reported to whoever reads its state."""
+        with suppress(*UNREADABLE):
+            header = self.header(point)
+            return _Times(header.summary.spoken, header.store_time, header.time)
+        with suppress(*UNREADABLE):
+            envelope = self.objects.envelope(point)
+            return _Times(envelope.spoken, envelope.store_time)
+        return _Times()
+
+    def _earliest_first(self, roots: list[Run]) -> list[Run]:
+        """The store's timestamps are coarse, and a copy or a late upload changes them."""
+        times = list(ahead(self._times, [root.first for root in roots]))
+        recorded = all(found.store_time for found in times)
+
+        def began(root: Run, found: _Times) -> tuple[float, float]:
+            # A host's own clock only breaks ties: a slow one must not win a session for its workspace.
+            return believed(found.store_time, root.started) if recorded else root.started, found.host_time
+
+        return [root for root, _ in sorted(zip(roots, times, strict=True), key=lambda pair: began(*pair))]
 
     def branch(self, name: str | None = None, workspace: str | None = None) -> Branch:
         """The branch that a writer, or the start of its id, leads to. By default, the newest native one.
@@ -109,7 +154,7 @@ class Session:
             if not found:
                 raise RefusedError(f"session {self.id} belongs to another workspace than {workspace}")
         if name is None:
-            return min(found, key=lambda branch: (branch.lane == names.REPLACED, branch.foreign))
+            return min(found, key=lambda branch: branch.demotion)
         writers = {writer for branch in found for writer in branch.writers if writer.startswith(name)}
         if len(writers) != 1:
             known = ", ".join(branch.name for branch in found)
@@ -207,29 +252,28 @@ class Session:
         """Each piece's bytes, in order. For many files, chain their pieces into one call."""
         return read_pieces(self.objects, pieces, state.places)
 
-    def _extends(self, stranger: Run, native: list[Run]) -> bool:
+    def _extends(self, stranger: Run, heads: list[Run]) -> bool:
         """Whether a writer that started from nothing held a transcript that a native one had stored."""
-        earlier = sorted(
-            (run for run in native if run.started <= stranger.started), key=lambda r: -r.modified
-        )
-        try:
+        with suppress(DamagedError, DecryptionError, ThinnedError):
             state = self.state(stranger.last)
             if state.main not in state.files:
                 return False
-            theirs = self.file(state, state.files[state.main])
-            for run in earlier[:_COMPARED]:
-                before = self.state(self._last_by(run, stranger.started))
+            theirs, began = self.file(state, state.files[state.main]), self._written(stranger.first)
+            newest = sorted(heads, key=lambda run: -run.modified)[:_COMPARED]
+            ends = {point for run in newest for point in self._ends_by(run.last, began)}
+            for point in sorted(ends, key=self._written, reverse=True)[:_COMPARED]:
+                before = self.state(point)
                 ours = before.files.get(before.main)
                 if ours and 0 < ours.size <= theirs.entry.size and matching(ours.pieces, theirs.read):
                     return True
-        except (DamagedError, DecryptionError, ThinnedError):
-            pass
         return False
 
-    def _last_by(self, run: Run, moment: float) -> Point:
-        if run.modified <= moment:
-            return run.last
-        logged = {**self.objects.listed(f"{names.LOG}{run.first.writer}."), **self.marks}
-        points = (names.point(name) for name, modified in logged.items() if modified <= moment)
-        ours = (p for p in points if p and p.writer == run.first.writer and not p.snapshot)
-        return max(ours, key=lambda point: point.sequence, default=run.first)
+    def _written(self, point: Point) -> float:
+        header = self.header(point)
+        return header.store_time or header.time
+
+    def _ends_by(self, head: Point, moment: float) -> list[Point]:
+        """The last checkpoints that a branch's last few writers had made by then, or else its first."""
+        history = self.history(head)
+        past = history[: max(bisect_right(history, moment, key=self._written), 1)]
+        return list({point.writer: point for point in past}.values())[-_COMPARED:]

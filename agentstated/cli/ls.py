@@ -56,11 +56,15 @@ def run(args: Namespace, settings: Settings) -> int:
 
 
 def _cells(row: Row) -> tuple[object, ...]:
-    states = [row.state, *["incomplete"] * (row.state == "live" and not row.complete)]
+    states: list[str] = [row.state]
+    if row.state == "live" and (row.gaps or row.lost):
+        states.append("incomplete")
+    if row.pending:
+        states.append("pending")
     return (
         row.id,
         filters.local_time(row.last_activity),
-        ",".join([*states, *["pending"] * row.pending]),
+        ",".join(states),
         "" if row.problem else format_size(row.size),
         row.branches,
         row.workspace,

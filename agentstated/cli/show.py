@@ -101,7 +101,9 @@ def _print(found: Details, limit: int | None) -> None:
 def _facts(found: Details) -> Iterator[tuple[str, str]]:
     # Until its end is read, a session may be one whose container went unseen.
     whole = f"captured up to {local_time(found.time)}" if found.live else "complete"
-    states = ["live" if found.live else "ended", whole if found.complete else "incomplete"]
+    missing = found.gaps or any(absence.lost for absence in found.skipped)
+    sound = found.complete or (found.live and not missing)
+    states = ["live" if found.live else "ended", whole if sound else "incomplete"]
     yield "Session", found.id
     yield "Title", found.title
     yield "State", ", ".join(states + ["pending in this host's spool"] * found.pending)

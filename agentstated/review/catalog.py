@@ -18,6 +18,7 @@ from agentstated.archive.codec import is_encrypted
 from agentstated.archive.framing import MAX_RECORD
 from agentstated.archive.hints import Hint
 from agentstated.archive.parallel import ahead
+from agentstated.archive.recency import believed
 from agentstated.errors import UsageError
 from agentstated.review import caches
 from agentstated.review.catalog_cache import SCHEMA, CatalogCache, Known, Progress
@@ -88,7 +89,8 @@ class Catalog:
             cache = CatalogCache(database)
             self._update(cache, whole=limit is None, refresh=refresh)
             found = self._select(cache, wanted, earliest, limit)
-            if not self.whole and len(found) != limit:
+            # What was written lately may have been spoken in long ago, as after an import.
+            if not self.whole and (len(found) != limit or found[-1].time < cache.oldest_hint()):
                 self._update(cache, whole=True, refresh=False)
                 found = self._select(cache, wanted, earliest, limit)
             return found
@@ -231,7 +233,7 @@ def _bounds(new: Iterable[Hint], walked: Iterable[Hint]) -> dict[str, float]:
     bounds: dict[str, float] = {}
     for hint in (hint for hint in new if _is_id(hint.session)):
         lag = 0 if (hint.session, hint.writer) in closed else _HINT_LAG
-        bounds[hint.session] = max(bounds.get(hint.session, 0), hint.modified + lag)
+        bounds[hint.session] = max(bounds.get(hint.session, 0), believed(hint.time, hint.modified) + lag)
     return bounds
 
 

@@ -6,6 +6,7 @@ from math import inf
 from typing import NamedTuple
 
 from agentstated.archive import names
+from agentstated.archive.hints import time_of
 from agentstated.review import caches
 
 SCHEMA = """
@@ -54,6 +55,11 @@ class CatalogCache:
 
     def has_seen(self, hint: str) -> bool:
         return bool(self._database.execute("SELECT 1 FROM hints WHERE key = ?", [hint]).fetchone())
+
+    def oldest_hint(self) -> float:
+        """No session that the hints seen so far do not name was written after this time."""
+        key = self._database.execute("SELECT max(key) FROM hints").fetchone()[0]
+        return time_of(key) if key else inf
 
     def advance(
         self, progress: Progress, changed: Mapping[str, float], hints: Iterable[str], *, only: bool

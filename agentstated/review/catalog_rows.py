@@ -11,15 +11,13 @@ from agentstated.archive import names
 from agentstated.archive.archive import Archive
 from agentstated.archive.codec import Codec, is_encrypted
 from agentstated.archive.records import digest
+from agentstated.archive.session import UNREADABLE as UNREADABLE
 from agentstated.archive.session import Session
-from agentstated.errors import DamagedError, DecryptionError, NewerFormatError
+from agentstated.errors import DecryptionError, NewerFormatError
 from agentstated.spool.overlay import SpooledStore
 from agentstated.stores.store import Store
 
 Condition = Literal["live", "closed", "incomplete", "damaged", "newer-format", "no-key"]
-
-# These concern one session. Any other error concerns the store, and ends the command.
-UNREADABLE = (DamagedError, NewerFormatError, DecryptionError)
 
 
 class Row(Struct, frozen=True, kw_only=True):
@@ -28,7 +26,7 @@ class Row(Struct, frozen=True, kw_only=True):
     id: str
     title: str = ""
     workspace: str = ""
-    # By the store's clock. None when damage hides it.
+    # When the conversation last grew. None when damage hides it.
     last_activity: datetime | None = None
     size: int = 0
     files: int = 0
@@ -97,15 +95,14 @@ def read_row(archive: Archive, session_id: str, now: float, *, pending: bool = F
         state = {DecryptionError: "no-key", NewerFormatError: "newer-format"}.get(type(error), "damaged")
         return replace(row, state=state, problem=str(error), encrypted=codec.encrypted)
     summary = header.summary
-    complete = summary.complete and (branch.head.closed or branch.live(now))
     return replace(
         row,
         title=summary.title,
         workspace=header.provenance.workspace,
         size=summary.size,
         files=summary.files,
-        state="live" if row.live else "closed" if complete else "incomplete",
-        complete=complete,
+        state="live" if row.live else "closed" if header.complete else "incomplete",
+        complete=header.complete,
         gaps=summary.gaps,
         lost=summary.lost,
         tags=summary.tags,
@@ -119,7 +116,7 @@ def _with_branches(row: Row, session: Session, now: float) -> Row:
     seen = [*sorted(session.objects.marks), *(branch.head.id for branch in branches)]
     return replace(
         row,
-        last_activity=moment(active[0].modified) if active else row.last_activity,
+        last_activity=moment(session.spoken(active[0].name)) if active else row.last_activity,
         live=any(branch.live(now) for branch in active),
         branches=len(branches),
         workspace_keys=tuple(sorted({key for branch in branches for key in branch.workspaces})),

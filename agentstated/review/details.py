@@ -127,7 +127,7 @@ def describe(session: Session, point: Point, *, scan_limit: int | None = SCAN_LI
         provenance=header.provenance,
         working_directory=unescape(state.layout.work),
         live=branch.live(now),
-        complete=summary.complete and (branch.head.closed or branch.live(now)),
+        complete=summary.complete and branch.head.closed,
         pending=session.id in pending_ids(session.objects.store),
         gaps=summary.gaps,
         tags=summary.tags,
@@ -186,7 +186,7 @@ def _branch(session: Session, branch: Branch, chosen: bool, now: float) -> Branc
     return BranchDetails(
         name=branch.name,
         head=branch.head.id,
-        last_activity=moment(branch.modified),
+        last_activity=moment(session.spoken(branch.name)),
         live=branch.live(now),
         closed=branch.head.closed,
         foreign=branch.foreign,

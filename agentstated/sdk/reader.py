@@ -29,7 +29,7 @@ class SessionReader:
         found = self.session.branches
         if self._workspace is not None:
             found = [branch for branch in found if names.workspace_key(self._workspace) in branch.workspaces]
-        return sorted(found, key=lambda branch: branch.foreign)
+        return sorted(found, key=lambda branch: branch.demotion)
 
     @once
     def own(self) -> Branch | None:
@@ -38,11 +38,15 @@ class SessionReader:
     @once
     def captured(self) -> Branch | None:
         """A container's head in this project, unless the lane already goes on from a later capture."""
-        found = next((b for b in self._visible if not b.lane and self._in_project(b)), None)
+        found = next((b for b in self._visible if b.captured and self._in_project(b)), None)
         if found is None or self.own is None:
             return found
         runs = (self.session.lineage.runs[writer] for writer in self.own.writers)
-        if any(not run.start.lane and run.modified > found.modified for run in runs):
+        base = next((run for run in runs if not run.start.lane), None)
+        if base and (self.session.spoken(base.first.writer), base.modified) > (
+            self.spoken(found),
+            found.modified,
+        ):
             return None
         if found.foreign and self._workspace is None and not self._share_an_entry(found, self.own):
             return None
@@ -53,6 +57,9 @@ class SessionReader:
         """The newest first."""
         found = [branch for branch in (self.own, self.captured) if branch]
         return sorted(found, key=self.session.branches.index)
+
+    def spoken(self, branch: Branch) -> float:
+        return self.session.spoken(branch.name)
 
     def state(self, branch: Branch) -> State:
         if branch.head not in self._states:

@@ -106,9 +106,7 @@ class OpenSession:
         if self._scribe is None or self._behind:
             self._outbox.flush()
             scribe = self._open(view := self._scope.view(self._key))
-            if self._end_run(view):
-                # Our closed run must not stay the newest.
-                scribe.commit(self._scope.masker())
+            self._end_run(view)
             self._scribe, self._behind = scribe, False
         elif not self._outbox.size and time.time() - self._checked > RECHECK_AFTER:
             # In an outage the batch is better kept in the outbox than refused.

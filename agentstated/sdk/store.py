@@ -60,7 +60,7 @@ class SessionStore:
         def describe(key: Key, view: SessionReader) -> "SessionStoreListEntry | None":
             if not view.heads:
                 return None
-            return {"session_id": key.session, "mtime": int(view.heads[0].modified * 1000)}
+            return {"session_id": key.session, "mtime": round(view.spoken(view.heads[0]) * 1000)}
 
         return await self._each(project_key, describe)
 
@@ -72,7 +72,7 @@ class SessionStore:
         def describe(key: Key, view: SessionReader) -> "SessionSummaryEntry | None":
             if view.own is None or (data := view.summary(key)) is None:
                 return None
-            return {"session_id": key.session, "mtime": int(view.own.modified * 1000), "data": data}
+            return {"session_id": key.session, "mtime": round(view.spoken(view.own) * 1000), "data": data}
 
         return await self._each(project_key, describe)
 

@@ -42,8 +42,13 @@ class EntryWriter:
         provenance = replace(
             source, host=host, workspace=workspace or source.workspace, container="", name=""
         )
+        after = view.spoken(view.own) if view.own and view.captured else 0
         codec = view.session.objects.codec
-        self.writer = Writer(sink, codec, key.session, state, provenance, lane=keys.lane(key.project))
+        self.writer = Writer(
+            sink, codec, key.session, state, provenance, lane=keys.lane(key.project), after=after
+        )
+        # When `add` last took a new entry, if no checkpoint has recorded that yet.
+        self._spoken = 0.0
         # A captured transcript may end in a torn line, which must not swallow the next entry.
         self._torn: set[str] = set()
         if base is None:
@@ -59,6 +64,8 @@ class EntryWriter:
                 if part.subpath and part.metadata_path not in state.files and (found := view.metadata(part)):
                     lacking.append({**found, "type": entries.METADATA})
                 self.add(part, lacking, masker)
+        # Entries carried over from the other branch are not new.
+        self._spoken = 0.0
 
     @property
     def changed(self) -> bool:
@@ -81,6 +88,7 @@ class EntryWriter:
             self._write(key.path, b"\n" * (key.path in self._torn) + data, masked)
             self._torn.discard(key.path)
             self._note(key, fresh, data)
+            self._spoken = time.time()
 
     def remove(self, key: Key) -> None:
         for path in (key.path, key.metadata_path):
@@ -98,7 +106,8 @@ class EntryWriter:
         changes, self._changes = self._changes, Changes()
         if not state.layout.project or (self._facts.cwds and not state.layout.work):
             changes.layout = _layout(self._key.project, next(iter(self._facts.cwds), ""))
-        summary = replace(self.writer.summary, title=masker.text(self._facts.title))
+        spoken, self._spoken = self._spoken or self.writer.summary.spoken, 0.0
+        summary = replace(self.writer.summary, title=masker.text(self._facts.title), spoken=spoken)
         self.writer.commit(changes, summary, close=close)
 
     def _note(self, key: Key, items: list[Item], data: bytes) -> None:

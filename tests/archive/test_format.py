@@ -137,7 +137,7 @@ def test_only_envelopes_are_cleartext():
         for secret in (b"private", b"work/a", b"draft", b"final", b"\x28\xb5\x2f\xfd", *digests):
             assert secret not in key.encode() + data
     envelope = json.loads(archive.store.data["sessions/s/" + scribe.point.name].splitlines()[-1])
-    expected = "format writer sequence parent digest workspace sections closed retain"
+    expected = "format writer sequence parent digest workspace sections closed retain store_time"
     assert list(envelope) == expected.split()
 
 

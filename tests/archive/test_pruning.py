@@ -361,7 +361,7 @@ def test_a_damaged_session_is_left_and_the_others_are_pruned(archive):
 
 def test_a_flipped_retain_deletes_nothing(archive):
     key = "sessions/s/" + worked(archive, retain=100 * DAY).point.name
-    archive.store.data[key] = archive.store.data[key].replace(b":8640000}\n", b":0}\n")
+    archive.store.data[key] = archive.store.data[key].replace(b":8640000,", b":0,")
     assert list(prune(archive).failed) == ["s"]
     assert ids(archive) == ["s"]
 

@@ -56,7 +56,7 @@ def test_each_state_is_told_apart(shelf):
         "closed": ("closed", False, True),
         "gap": ("incomplete", False, False),
         "lost": ("incomplete", False, False),
-        "live": ("live", True, True),
+        "live": ("live", True, False),
         "silent": ("incomplete", False, False),
     }
     wanted = {"title": "Fix the build", "workspace": "w", "files": 1, "tags": {"run": "7"}, "branches": 1}
@@ -165,7 +165,7 @@ def test_a_fast_clock_does_not_hide_the_hints_of_others(large):
 def test_a_hint_tells_of_a_removal(large):
     large.ids()
     shutil.rmtree(large.root / "sessions/s03")
-    large.store.put(hints.keys("s03", "0" * 16, "0" * 16, time.time(), closed=True)[0], b"")
+    large.store.put(hints.written_key("s03", "0" * 16, time.time(), closed=True), b"")
     assert "s03" not in large.ids()
 
 
@@ -238,3 +238,10 @@ def test_an_empty_default_store_points_to_the_service(shelf, monkeypatch):
     assert "sudo" not in shelf("ls").err
     monkeypatch.delenv("AGENTSTATED_STORE")
     assert "sudo" in shelf("ls").err
+
+
+def test_an_import_does_not_push_newer_conversations_off_the_list(large):
+    for n in range(12):
+        large.author(f"old{n}").commit(close=True, summary={"spoken": 1e9 + n})
+    assert large.ids("--limit", 2) == ["s29", "s28"]
+    assert large.json("ls")[-1]["last_activity"] == "2001-09-09T01:46:40Z"

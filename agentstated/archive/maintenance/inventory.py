@@ -43,13 +43,15 @@ class Part:
     session: str
     foreign: bool
     families: tuple[Family, ...]
-    # Its newest checkpoint, whose writer, workspace and `retain` speak for it.
+    # The head last spoken in, whose writer, workspace and `retain` speak for it.
     head: Point
     workspace: str
     # When the store last took something from its writers.
     written: float
     size: int
     pinned: bool
+    # It holds nothing but what a container did after it began blank.
+    late: bool = False
 
     @property
     def writers(self) -> set[str]:
@@ -131,7 +133,7 @@ class Holding:
         writers = {run.first.writer for family in families for run in family.runs}
         newest = min(
             (branch for branch in self.session.branches if branch.name in writers),
-            key=lambda branch: branch.lane == names.REPLACED,
+            key=lambda branch: branch.demotion,
         )
         # Packs count, since they may be awaiting their checkpoint. What a pruner wrote does not.
         written = max(
@@ -140,9 +142,8 @@ class Holding:
             if names.writer_of(name) in writers and names.holds_data(name) and not name.endswith(names.KEPT)
         )
         size = sum(size for name, size in self.sizes.items() if names.writer_of(name) in writers)
-        return Part(
-            self.id, foreign, families, newest.head, newest.workspaces[0], written, size, bool(self.pins)
-        )
+        workspace, late = newest.workspaces[0], newest.lane == names.LATE
+        return Part(self.id, foreign, families, newest.head, workspace, written, size, bool(self.pins), late)
 
 
 def holding(archive: Archive, session: str) -> Holding:

@@ -60,6 +60,7 @@ class _Survey:
     leftovers: Deletion | None = None
     # The mark to write, so that later runs pass this session by.
     settled: str | None = None
+    spoken: dict[str, float] = field(default_factory=dict)
 
 
 def prune(
@@ -84,7 +85,8 @@ def prune(
     surveys = list(ahead(run.survey, inventory.holdings(archive)))
     parts = [part for survey in surveys for part in survey.parts]
     retains = {key: retain for survey in surveys for key, retain in survey.retains.items()}
-    plan = retention.plan(parts, retains, policy, host, run.now)
+    spoken = {key: moment for survey in surveys for key, moment in survey.spoken.items()}
+    plan = retention.plan(parts, retains, spoken, policy, host, run.now)
     if plan.excess:
         report.notes.append(
             f"live, pinned and retained sessions leave the store {format_size(plan.excess)} over max_size"
@@ -156,7 +158,9 @@ class _Run:
         busy = known or retains or leftovers or strays or session.dead
         settled = not busy and all(retention.settled(part, self._policy, self.now) for part in holding.parts)
         mark = session.objects.prefix + holding.settled_mark if settled else None
-        return _Survey(holding.id, True, holding.parts, retains, set(session.dead), leftovers, mark)
+        ordered = holding.parts if retention.goes_by_order(self._policy) else []
+        spoken = {retention.head_key(part): session.spoken(part.head.writer) for part in ordered}
+        return _Survey(holding.id, True, holding.parts, retains, set(session.dead), leftovers, mark, spoken)
 
     def clean(self, deletion: Deletion) -> Action:
         self._delete(deletion)

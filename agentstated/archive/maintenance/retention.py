@@ -59,19 +59,32 @@ def has_limits(policy: RetentionSettings) -> bool:
     return any(limit is not None for limit in limits)
 
 
+def goes_by_order(policy: RetentionSettings) -> bool:
+    return policy.max_per_workspace is not None or policy.max_size is not None
+
+
 def protected(part: Part, now: float) -> bool:
     return part.pinned or part.live(now)
 
 
 def plan(
-    parts: Sequence[Part], retains: Mapping[str, float], policy: RetentionSettings, host: str, now: float
+    parts: Sequence[Part],
+    retains: Mapping[str, float],
+    spoken: Mapping[str, float],
+    policy: RetentionSettings,
+    host: str,
+    now: float,
 ) -> Plan:
-    """`retains` gives each part's own `retain`, by `head_key`."""
+    """By `head_key`, `retains` gives each part's own `retain`, and `spoken` its time if the order matters."""
     prefix = "" if policy.all_hosts else names.host_key(host)
     removals: list[Removal] = []
     staying: list[Part] = []
     counts: Counter[str] = Counter()
-    for part in sorted(parts, key=lambda part: (-part.written, part.session)):
+
+    def newest_first(part: Part) -> tuple[bool, float, str]:
+        return part.late, -spoken.get(head_key(part), part.written), part.session
+
+    for part in sorted(parts, key=newest_first):
         ours = part.head.writer.startswith(prefix)
         retain = retains.get(head_key(part))
         reason = None

@@ -102,7 +102,7 @@ class _Check:
             for writer, sequence in contents.users.items() if contents.bad else ():
                 self._spoil(writer, sequence)
         verdict.thinned = len(self._thinned)
-        for branch in self._lineage.branches(lambda *_: False):
+        for branch in self._lineage.branches():
             head = branch.head
             verdict.heads.append(Head(head.id, self._digests.get(head.id), self._last_good(head)))
         if self._found:
