@@ -163,7 +163,8 @@ class FrozenStart:
     def _thaw(self) -> None:
         self._cancel_timer()
         try:
-            self._freezer.thaw(self.id)
+            if margin := self._freezer.thaw(self.id):
+                log().debug("frozen in time", container=short_id(self.id), margin=margin)
         except (Error, OSError) as error:
             # The freezer's supervisor tries again at the deadline.
             log().error("cannot thaw", container=short_id(self.id), cause=str(error))

@@ -29,8 +29,11 @@ class Freezer(Protocol):
     def tell(self, container: Container, lines: Sequence[str]) -> None:
         """Write to its standard error, if that can be done. It need not be frozen."""
 
-    def thaw(self, container: str) -> None:
-        """Let it go on, or no longer expect it."""
+    def thaw(self, container: str) -> float | None:
+        """Let it go on, or no longer expect it.
+
+        If it was frozen in time, returns the margin: how many seconds later would still have done.
+        """
 
     def thaw_abandoned(self) -> list[str]:
         """Thaw what a dead daemon left frozen. Returns what went wrong."""

@@ -20,6 +20,7 @@ from agentstated.runtimes.procfs.process_table import groups_of
 _THROUGH_API = "api"
 _TRACED = "traced:"
 _NOT_TRACED = "errno:"
+_MARGIN = "margin:"
 _STOP_WAIT = 0.02
 _UNFINISHED = "the daemon did not finish the restore; the container goes on without it"
 
@@ -47,6 +48,9 @@ class Freeze:
     def note_traced(self, pid: int) -> None:
         self._append(f"{_TRACED}{pid}")
 
+    def note_margin(self, seconds: float) -> None:
+        self._append(f"{_MARGIN}{seconds:.4f}")
+
     def note_not_traced(self, error: OSError) -> None:
         self._append(f"{_NOT_TRACED}{error.errno}")
 
@@ -56,9 +60,8 @@ class Freeze:
             entries = record.read().split() if record else []
             if f"{_TRACED}{first}" in entries and (str(first) in entries or exec_trap.is_traced(first)):
                 return None
-        for entry in entries:
-            if entry.startswith(_NOT_TRACED):
-                return f"the daemon may not use ptrace ({os.strerror(int(entry.removeprefix(_NOT_TRACED)))})"
+        if number := _value(entries, _NOT_TRACED):
+            return f"the daemon may not use ptrace ({os.strerror(int(number))})"
         return "its first process was not found before it ran the command"
 
     def stop(self, first: int) -> bool:
@@ -93,10 +96,11 @@ class Freeze:
             if not (first and stderr.write(first, text, self.holds)):
                 self._engine().write_stderr(self.container, text)
 
-    def thaw(self, *, unfinished: bool = False) -> None:
+    def thaw(self, *, unfinished: bool = False) -> float | None:
+        """Returns for how long the first process had been traced when its exec came."""
         with self._record() as record:
             if record is None:
-                return
+                return None
             entries = list(dict.fromkeys(record.read().split()))
             pids = [int(entry) for entry in entries if entry.isdecimal()]
             through_api = _THROUGH_API in entries
@@ -108,6 +112,7 @@ class Freeze:
             if through_api:
                 self._engine().resume(self.container)
             self.path.unlink()
+        return float(margin) if (margin := _value(entries, _MARGIN)) else None
 
     def holds(self, pid: int) -> bool:
         """Whether the process is the container's."""
@@ -147,6 +152,10 @@ class Freeze:
         with open(descriptor, "r+") as record:
             fcntl.flock(record, fcntl.LOCK_EX)
             yield record if os.fstat(descriptor).st_nlink else None
+
+
+def _value(entries: list[str], key: str) -> str | None:
+    return next((entry.removeprefix(key) for entry in entries if entry.startswith(key)), None)
 
 
 def _children_once_stopped(pid: int) -> list[int]:

@@ -70,8 +70,8 @@ class SignalFreezer:
     def tell(self, container: Container, lines: Sequence[str]) -> None:
         self._record(container.id).tell(0 if self._out_of_reach(container) else container.pid, lines)
 
-    def thaw(self, container: str) -> None:
-        self._record(container).thaw()
+    def thaw(self, container: str) -> float | None:
+        return self._record(container).thaw()
 
     def thaw_abandoned(self) -> list[str]:
         return thaw_all(self._state_dir, self._engine)
@@ -171,10 +171,13 @@ class _Supervisor:
 
         def stop() -> None:
             self._start_deadline(watched)
+            margin = time.monotonic() - traced_at
             record.stop(pid)
+            record.note_margin(margin)
 
         try:
             if exec_trap.trace(pid):
+                traced_at = time.monotonic()
                 record.note_traced(pid)
                 exec_trap.stop_at_exec(pid, record.container, stop)
         except ProcessLookupError:

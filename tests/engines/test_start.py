@@ -1,0 +1,66 @@
+"""The freeze before a command's first instruction, on every engine.
+
+The soak makes SOAK_STARTS starts (200) beside SOAK_BUSY busy processes (6). It is meant for two cores: on a
+larger machine, run it under `taskset -c 0,1`. Give pytest `-s` to see the margins.
+"""
+
+import re
+import statistics
+import subprocess
+from collections import Counter
+
+import pytest
+
+from tests.rig.engine import docker
+from tests.rig.exits import Script
+from tests.rig.scene import soak_size
+from tests.rig.waiting import until
+
+pytestmark = pytest.mark.engines
+
+HYBRID = {"agentstated.workspace": "w", "agentstated.restore": "latest"}
+# Each changes how the runtime makes the first process.
+VARIANTS = [[], ["--tty"], ["--init"], ["--security-opt=no-new-privileges"]]
+
+
+@pytest.fixture
+def busy():
+    loops = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(soak_size("BUSY", 6))]
+    yield
+    for loop in loops:
+        loop.kill()
+        loop.wait()
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(3600)
+def test_no_start_is_late_on_a_busy_host(cli, daemon, containers, busy, request):
+    cli.env["AGENTSTATED_LOG_LEVEL"] = "debug"
+    running, starts, late = daemon(), soak_size("STARTS", 200), []
+    assert containers.run(labels=HYBRID, command=f"{Script().first}; echo work > app.txt").wait() == 0
+    for number in range(starts):
+        flags = VARIANTS[number % len(VARIANTS)]
+        arguments = containers.arguments("--rm", *flags, labels=HYBRID, command=["test", "-e", "app.txt"])
+        done = docker("run", *arguments, host=containers.host, check=False)
+        if done.returncode or b"came late" in done.stdout + done.stderr:
+            late.append((number, flags, done.returncode, done.stdout + done.stderr))
+    margins = sorted(1000 * float(found) for found in re.findall(r"margin\W+([\d.]+)", running.log()))
+    print(f"\n{request.node.name}: {len(late)} late of {starts}", end="; ")
+    print(
+        f"margins {margins[0]:.0f}/{statistics.median(margins):.0f}/{margins[-1]:.0f} ms (least/median/most)"
+    )
+    assert late == []
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(1800)
+def test_a_container_that_writes_and_exits_at_once_is_stored(cli, daemon, containers, request):
+    running, tally = daemon(), Counter()
+    for _ in range(soak_size("RUNS", 50)):
+        script = Script()
+        arguments = containers.arguments("--rm", command=f"{script.first}; {script.last}")
+        docker("run", *arguments, host=containers.host)
+        until(lambda: not (status := running.ask())["containers"] and not status["spool"]["objects"])
+        tally[script.verdict(cli.reader())] += 1
+    print(f"\n{request.node.name}: {dict(tally)}")
+    assert list(tally) == ["whole"]
