@@ -18,7 +18,7 @@ from agentstated.units import format_duration
 
 class Phase(Enum):
     # It has not been seen to start.
-    EXPECTED = auto()
+    WAITING = auto()
     # Its command is held until the restore is over, or until the deadline.
     FROZEN = auto()
     # It is restored while it runs: it is a devcontainer, or its start was missed.
@@ -47,9 +47,9 @@ class FrozenStart:
         self._settings, self._runtime, self._freezer, self._report = settings, runtime, freezer, report
         self._lock = threading.RLock()
         self._timer: threading.Timer | None = None
-        self.phase = Phase.EXPECTED
-        # The daemon heard of it before it started.
-        self.was_expected = False
+        self.phase = Phase.WAITING
+        # The freezer has been told of it before its start.
+        self.is_expected = False
         # Known once it has started.
         self.container: Container | None = None
         # Why its command ran before the restore, if it did.
@@ -65,11 +65,14 @@ class FrozenStart:
     def expect(self, seconds: float | None = None) -> None:
         """Have it frozen as its command begins, should that be within this time."""
         with self._lock:
-            if self.phase is not Phase.EXPECTED or self.was_expected:
+            if self.phase is not Phase.WAITING:
                 return
-            self.was_expected = True
+            self._cancel_timer()
             if seconds is not None:
                 self._after(seconds, self.stop_expecting)
+            if self.is_expected:
+                return
+            self.is_expected = True
             try:
                 self._freezer.expect(self.id)
             except OSError as error:
@@ -77,12 +80,13 @@ class FrozenStart:
 
     def stop_expecting(self) -> None:
         with self._lock:
-            if self.phase is Phase.EXPECTED:
+            if self.phase is Phase.WAITING:
+                self.is_expected = False
                 self._thaw()
 
     def freeze(self, container: Container) -> None:
         with self._lock:
-            if self.phase is not Phase.EXPECTED:
+            if self.phase is not Phase.WAITING:
                 return
             self.phase, self.container = Phase.FROZEN, container
             cause = f"it took longer than restore.deadline ({format_duration(self._settings.deadline)})"
@@ -95,7 +99,7 @@ class FrozenStart:
 
     def leave_running(self, container: Container, lateness: Lateness | None = None) -> None:
         with self._lock:
-            if self.phase is Phase.EXPECTED:
+            if self.phase is Phase.WAITING:
                 self.phase, self.container, self.lateness = Phase.RUNNING, container, lateness
                 self._thaw()
 

@@ -43,6 +43,8 @@ _PREFETCH_KEPT = 20.0
 _RESTART_WITHIN = 120.0
 # A container that has run for this many seconds before its start is heard of is no longer disturbed.
 _MISSED_AFTER = 20.0
+# The longest that a container which asks for nothing is held for its worker to attach.
+_ATTACHED_WITHIN = 3.0
 _STOP_WAIT = 2.0
 _NOTICES = 20
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM)
@@ -84,17 +86,21 @@ class StartRestorer:
     def notice(self, event: Event) -> None:
         """Called on the thread that reads the engine's events, so it waits for nothing."""
         begins = event.kind in (EventKind.CREATED, EventKind.STARTED) and self._may_freeze(event)
-        if not (begins or event.id in self._tracked):
+        if not (begins or event.kind is EventKind.CREATING or event.id in self._tracked):
             return
-        if event.kind is EventKind.CREATED and begins:
+        if event.kind is EventKind.CREATING:
+            self._track(event.id).start.expect()
+        elif event.kind is EventKind.CREATED and begins:
             # The start follows within milliseconds. Whether the labels are its own is asked afterwards.
             self._track(event.id).start.expect()
             self._post(event.id, self._on_created)
+        elif event.kind is EventKind.CREATED:
+            self._post(event.id, lambda tracked: self._on_created_unasking(tracked, event))
         elif event.kind is EventKind.STARTED:
             self._post(event.id, self._on_started)
         elif event.kind is EventKind.EXITED:
             self._post(event.id, self._on_exited)
-        elif event.kind is EventKind.REMOVED:
+        elif event.kind in (EventKind.REMOVED, EventKind.DISMISSED):
             self._post(event.id, self._on_removed)
         elif event.kind is EventKind.STOPPING and event.signal in _INTERRUPTS:
             self._post(event.id, self._on_interrupted)
@@ -112,12 +118,14 @@ class StartRestorer:
         """Called on the container's worker, before it is captured. Returns once its restore is over."""
         container = access.container
         if not (request := self._request(container)):
+            if container.id in self._tracked:
+                self._post(container.id, lambda tracked: self._let_go(tracked, container))
             return
         receipt = Receipt(self._destination.ledgers, container)
         if receipt.is_valid(access.filesystem):
             if container.is_live:
                 receipt.renew_marker(access.filesystem)
-                self._post(container.id, lambda tracked: self._on_restored_before(tracked, container))
+                self._post(container.id, lambda tracked: self._let_go(tracked, container))
             return
         known = Ledgers(self._destination.ledgers, container.id).sessions()
         self.preparing.add(container.id)
@@ -180,6 +188,14 @@ class StartRestorer:
             timer.daemon = True
             timer.start()
 
+    def _on_created_unasking(self, tracked: _Tracked, event: Event) -> None:
+        """It may be frozen already. If it stays so until its worker attaches, even a quick exit is captured."""
+        captured = labels.is_enabled(event.labels, opt_in=self._settings.opt_in)
+        if captured and labels.RUNNER not in event.labels and tracked.start.is_expected:
+            tracked.start.expect(_ATTACHED_WITHIN)
+        else:
+            tracked.start.stop_expecting()
+
     def _on_found_created(self, tracked: _Tracked) -> None:
         container = self._runtime.preview(tracked.start.id)
         if container and (request := self._request(container)) and request.freezes:
@@ -191,7 +207,7 @@ class StartRestorer:
             self._on_removed(tracked)
 
     def _on_started(self, tracked: _Tracked) -> None:
-        if tracked.start.phase is not Phase.EXPECTED:
+        if tracked.start.phase is not Phase.WAITING:
             # Its worker attached before this event came.
             return
         try:
@@ -201,7 +217,7 @@ class StartRestorer:
             return
         request = self._request(container)
         if request is None or Receipt(self._destination.ledgers, container).is_valid():
-            self._on_restored_before(tracked, container)
+            self._let_go(tracked, container)
         elif container.is_live:
             self._begin(tracked, container, request, missed=False)
         else:
@@ -215,13 +231,13 @@ class StartRestorer:
         if seen and seen.started_ns != container.started_ns:
             # It has restarted, and the events for that were lost.
             self._renew(tracked)
-        if tracked.start.phase is Phase.EXPECTED:
+        if tracked.start.phase is Phase.WAITING:
             recent = time.time() - container.started_ns / 1e9 < _MISSED_AFTER
-            self._begin(tracked, container, request, missed=not (tracked.start.was_expected and recent))
+            self._begin(tracked, container, request, missed=not (tracked.start.is_expected and recent))
         fetch, tracked.fetch = tracked.fetch, None
         return tracked.start, fetch
 
-    def _on_restored_before(self, tracked: _Tracked, container: Container) -> None:
+    def _let_go(self, tracked: _Tracked, container: Container) -> None:
         tracked.start.leave_running(container)
         tracked.start.finish()
 

@@ -7,6 +7,10 @@ from typing import Protocol
 
 
 class EventKind(Enum):
+    # From an engine whose events lag: a container is being made, and nothing else is known of it yet.
+    CREATING = auto()
+    # The container of a `CREATING` came to nothing, or lacks the label that was subscribed to.
+    DISMISSED = auto()
     CREATED = auto()
     STARTED = auto()
     # Someone else started another process in it.
