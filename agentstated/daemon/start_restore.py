@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
+from stat import S_ISREG
 from typing import Any, TypeVar
 
 from agentstated.archive.archive import Archive
@@ -189,7 +190,7 @@ class StartRestorer:
             timer.start()
 
     def _on_created_unasking(self, tracked: _Tracked, event: Event) -> None:
-        """It may be frozen already. If it stays so until its worker attaches, even a quick exit is captured."""
+        """It may be frozen already. Kept so until its worker attaches, even a quick exit is captured."""
         captured = labels.is_enabled(event.labels, opt_in=self._settings.opt_in)
         if captured and labels.RUNNER not in event.labels and tracked.start.is_expected:
             tracked.start.expect(_ATTACHED_WITHIN)
@@ -393,7 +394,10 @@ class StartRestorer:
         if start.lateness and restored.reports:
             (report,) = restored.reports
             folder = unescape(report.layout.project)
-            present = list(access.filesystem.scan(folder) or ()) if folder else []
+            mount = access.container.mount_of(folder)
+            # What lies in a shared folder may be anyone's.
+            found = (folder and not (mount and mount.shared) and access.filesystem.scan(folder)) or {}
+            present = [name for name, stat in found.items() if S_ISREG(stat.mode)]
             record, notes = late.judge(
                 access.container, start.lateness, report, known=known, present=present, now=time.time()
             )

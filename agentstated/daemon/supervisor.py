@@ -132,6 +132,8 @@ class Supervisor:
     def _dispatch(self, event: Event) -> None:
         assert self.arrivals
         self.arrivals.notice(event)
+        if event.kind in (EventKind.CREATING, EventKind.DISMISSED):
+            return
         worker = self._worker(event.id)
         if event.signal not in _FREEZE_AND_THAW:
             worker.notify(event.kind)

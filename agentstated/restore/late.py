@@ -23,7 +23,7 @@ def judge(
     """The record for capture, and what the user should hear.
 
     `known` are the sessions that this host had captured from the container, or restored into it, before.
-    `present` are the names in the folder of transcripts.
+    `present` are the names of the files in the folder of transcripts.
     """
     clashes = _written_first(container, report)
     intact = {*known, report.session} - ({report.session} if clashes else set())
@@ -35,7 +35,7 @@ def judge(
         present=frozenset(name for name in present if not any(session in name for session in intact)),
     )
     notes = []
-    if clashes or not lateness.usual:
+    if clashes or record.present or not lateness.usual:
         notes.append(
             f"the restore came late: {lateness.reason}. "
             "A session that the command began without it is stored, but does not become the latest"

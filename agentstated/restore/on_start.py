@@ -1,28 +1,22 @@
 """What a container gets as it starts. The daemon and `run` share it."""
 
+import heapq
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from stat import S_ISREG
 from typing import NamedTuple
 
 from agentstated import config
-from agentstated.archive import hints
 from agentstated.archive.archive import Archive
 from agentstated.archive.branches import Branch
 from agentstated.archive.names import Point
 from agentstated.archive.parallel import ahead
 from agentstated.archive.records import Piece
-from agentstated.archive.session import Session
+from agentstated.archive.session import UNREADABLE, Session
 from agentstated.archive.state import State
-from agentstated.errors import (
-    DamagedError,
-    DecryptionError,
-    Error,
-    NewerFormatError,
-    NotFoundError,
-    RefusedError,
-)
+from agentstated.errors import Error, NotFoundError, RefusedError
 from agentstated.fs.base import Filesystem
 from agentstated.restore import marker
 from agentstated.restore.options import RestoreOptions, RestoreReport
@@ -40,7 +34,7 @@ _UNASKED = RestoreOptions(additive=True, only=frozenset({"transcript", "memory",
 _APART_NS = 2 * 10**9
 # A transcript that nobody is about to resume is dated this far back, or capture would take it for active.
 _DORMANT_NS = 600 * 10**9
-_UNREADABLE = (DamagedError, DecryptionError, NewerFormatError, NotFoundError, RefusedError)
+_UNREADABLE = (*UNREADABLE, NotFoundError, RefusedError)
 
 
 class TranscriptLostError(Error):
@@ -234,26 +228,34 @@ def _chosen(archive: Archive, request: Request) -> _Found | None:
     else:
         sessions = [(archive.find(request.reference, request.workspace), request.workspace)]
     found = [_Found(s, name, s.branch(request.branch, name)) for s, name in sessions if s]
-    return max(found, key=lambda each: each.branch.modified, default=None)
+    return next(_merged([[each] for each in found]), None)
 
 
 def _every_session(archive: Archive, request: Request) -> Fetched:
-    def look(pair: tuple[Session, str | None]) -> _Found | str:
-        session, workspace = pair
+    notes: set[str] = set()
+
+    def look(workspace: str, session: Session) -> _Found | None:
         try:
             return _Found(session, workspace, session.branch(None, workspace))
         except _UNREADABLE as error:
-            return f"session {session.id} was not restored: {error}"
+            notes.add(f"session {session.id} was not restored: {error}")
+            return None
 
-    ids = {(hint.session, name) for name in request.workspaces for hint in hints.recent(archive.store, name)}
-    pairs = [(session, name) for id, name in ids if (session := archive.session(id)).exists]
-    looked = list(ahead(look, pairs))
+    names = filter(None, request.workspaces)
+    found = [list(filter(None, ahead(partial(look, name), archive.newest_first(name)))) for name in names]
     heads: dict[str, tuple[Session, Point]] = {}
-    for found in sorted(
-        (each for each in looked if isinstance(each, _Found)), key=lambda f: -f.branch.modified
-    ):
-        heads.setdefault(found.session.id, (found.session, found.branch.head))
-    return Fetched(request, tuple(heads.values()), tuple(sorted({n for n in looked if isinstance(n, str)})))
+    for session, _, branch in _merged(found):
+        heads.setdefault(session.id, (session, branch.head))
+    return Fetched(request, tuple(heads.values()), tuple(sorted(notes)))
+
+
+def _merged(by_name: list[list[_Found]]) -> Iterator[_Found]:
+    """One order for the sessions under all of a workspace's names, which are each in order."""
+    filled = [found for found in by_name if found]
+    if len(filled) == 1:
+        # The time costs a request, so it is asked for only where there is something to compare.
+        return iter(filled[0])
+    return iter(heapq.merge(*filled, key=lambda each: -each.session.spoken(each.branch.name)))
 
 
 def _require_transcript(path: str, report: RestoreReport, fs: Filesystem) -> None:
