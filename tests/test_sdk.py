@@ -25,8 +25,8 @@ run = asyncio.run
 @pytest.fixture(autouse=True)
 def _no_session_outlives_its_store():
     yield
-    for desk in executor._desks:
-        desk.lanes.clear()
+    for thread in executor._threads:
+        thread.sessions.clear()
 
 
 def said(n, text=None):
@@ -125,7 +125,7 @@ def test_an_append_is_one_put_and_a_listing_reads_heads_only(wire, monkeypatch):
 @pytest.mark.parametrize("lands", [False, True])
 def test_a_failed_batch_is_stored_once_and_forks_nothing(tmp_path, monkeypatch, failing, lands):
     store = SessionStore(tmp_path)
-    inner = store._scope.archive.store
+    inner = store._context.archive.store
     put, batches = inner.put, [[{"type": "mode", "n": n}] for n in range(3)]
 
     def fail(key, data):
@@ -168,20 +168,70 @@ def test_two_processes_take_turns_on_one_branch(tmp_path, monkeypatch):
     assert len(stored(tmp_path).branches) == 1
 
 
-def test_writes_are_masked_but_for_signed_thinking(tmp_path, monkeypatch):
-    store, secret, token = SessionStore(tmp_path), "q8Zr2-Lm0x7Vt4Kp9", "ghp_" + "aB3d" * 9
-    monkeypatch.setenv("SERVICE_TOKEN", secret)
-    block = {"type": "thinking", "thinking": secret, "signature": "c2ln"}
+SECRET, TOKEN = "q8Zr2-Lm0x7Vt4Kp9", "ghp_" + "aB3d" * 9
+
+
+def stored_bytes(url):
+    """Every file of every branch, as a reader of the store sees it."""
+    session = stored(url)
+    states = [session.state(branch.head) for branch in session.branches]
+    pieces = (session.read(state, entry.pieces) for state in states for entry in state.files.values())
+    return b"".join(b"".join(file) for file in pieces) + str([state.header for state in states]).encode()
+
+
+def test_writes_are_masked_and_a_load_unseals_them(tmp_path, monkeypatch):
+    store = SessionStore(tmp_path)
+    monkeypatch.setenv("SERVICE_TOKEN", SECRET)
+    sent = [said(0, f"{SECRET} {TOKEN}"), said(1), said(2, f"again {SECRET}")]
+    metadata = {"type": "agent_metadata", "description": SECRET}
+    run(store.append(KEY, sent[:2]))
+    run(store.append(KEY, sent[1:]))
+    run(store.append(SUB, [metadata]))
+    assert (run(store.load(KEY)), run(store.load(SUB))) == (sent, [metadata])
+    seen = stored_bytes(tmp_path).decode() + str(run(store.list_session_summaries("-work")))
+    assert SECRET not in seen and TOKEN not in seen
+    state = stored(tmp_path).state(stored(tmp_path).branch().head)
+    assert "****" in state.header.summary.title
+    assert "SERVICE_TOKEN" in state.files[state.main].masked
+
+
+def test_with_no_seal_a_load_shows_masks_but_for_signed_thinking(tmp_path, monkeypatch):
+    monkeypatch.setenv(config.variable("secrets.seal"), "false")
+    monkeypatch.setenv("SERVICE_TOKEN", SECRET)
+    block = {"type": "thinking", "thinking": SECRET, "signature": "c2ln"}
     thought = {"type": "assistant", "uuid": "t", "message": {"content": [block]}}
-    run(store.append(KEY, [said(0, f"{secret} {token}"), thought]))
-    run(store.append(SUB, [{"type": "agent_metadata", "description": secret}]))
-    first, second = run(store.load(KEY))
-    session = stored(tmp_path)
-    state = session.state(session.branch().head)
-    seen = str([first, run(store.load(SUB)), state.header, run(store.list_session_summaries("-work"))])
-    assert secret not in seen and token not in seen and "****" in state.header.summary.title
-    assert second == thought
-    assert "SERVICE_TOKEN" in state.files[f"project/{ID}.jsonl"].masked
+    run(SessionStore(tmp_path).append(KEY, [said(0, SECRET), thought]))
+    assert run(SessionStore(tmp_path).load(KEY)) == [said(0, "*" * len(SECRET)), thought]
+
+
+def test_what_a_load_unsealed_stays_masked_in_a_process_that_does_not_know_it(tmp_path, monkeypatch):
+    first = SessionStore(tmp_path, "w")
+    with monkeypatch.context() as patch:
+        patch.setenv("SERVICE_TOKEN", SECRET)
+        run(first.append(KEY, [said(0, SECRET)]))
+    run(first.close())
+    second = SessionStore(tmp_path, "w")
+    run(second.append(KEY, [said(1, f"you said {SECRET}")]))
+    assert run(second.load(KEY)) == [said(0, SECRET), said(1, f"you said {SECRET}")]
+    assert SECRET.encode() not in stored_bytes(tmp_path)
+
+
+def test_entries_that_are_merged_into_a_capture_keep_their_seals(home, cli):
+    store = SessionStore(cli.store, "w")
+    run(store.append(KEY, [said(0), said(1, TOKEN)]))
+    home.capture(talk(1), "one", torn='{"type":"us')
+    run(store.close())
+    assert run(SessionStore(cli.store, "w").load(KEY)) == [said(0), said(1, TOKEN)]
+    assert TOKEN.encode() not in stored_bytes(cli.store)
+
+
+def test_sessions_are_listed_by_when_they_were_last_appended_to(tmp_path):
+    store = SessionStore(tmp_path)
+    for number, name in enumerate("abca"):
+        run(store.append(KEY | {"session_id": name}, [said(number)]))
+    run(store.close())
+    listed = sorted(run(store.list_sessions("-work")), key=lambda found: -found["mtime"])
+    assert [found["session_id"] for found in listed] == ["a", "c", "b"]
 
 
 def test_a_workspace_sees_and_deletes_only_its_own(tmp_path):
@@ -209,9 +259,9 @@ def test_a_key_that_names_no_file_is_refused(tmp_path, change):
 
 
 def test_the_least_recently_used_sessions_are_closed(tmp_path, monkeypatch):
-    monkeypatch.setattr(executor, "_desks", [executor.Executor()])
+    monkeypatch.setattr(executor, "_threads", [executor.SessionThread()])
     store = SessionStore(tmp_path)
-    for n in range(executor.OPEN_PER_DESK + 1):
+    for n in range(executor.OPEN_PER_THREAD + 1):
         run(store.append(KEY | {"session_id": f"s{n}"}, talk(1)))
     assert [stored(tmp_path, name).branch().head.closed for name in ("s0", "s1")] == [True, False]
     run(store.append(KEY | {"session_id": "s0"}, talk(2)))

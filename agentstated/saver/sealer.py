@@ -65,7 +65,7 @@ class Sealer:
         self._costs: dict[str, int] = {}
         self._cost = 0
 
-    def recall(self, fs: Filesystem, layout: Layout, state: State) -> None:
+    def recall(self, fs: Filesystem | None, layout: Layout, state: State) -> None:
         """Learn the secrets that `state` has masked: the container may hold them, and not know them."""
         for stored, entry in state.files.items():
             if not entry.seals:
@@ -79,7 +79,11 @@ class Sealer:
             except DamagedError:
                 continue
             shut = [seal for seal in entry.seals if not seal.name and _variables(seal)]
-            if entry.type == "file" and (shut := [seal for seal in shut if self._open(seal.box) is None]):
+            if (
+                fs
+                and entry.type == "file"
+                and (shut := [seal for seal in shut if self._open(seal.box) is None])
+            ):
                 self._reread(fs, path, entry, shut)
             foreign = tuple(seal for seal in entry.seals if not seal.name and self._is_foreign(seal))
             if foreign and entry.kind != "transcript":

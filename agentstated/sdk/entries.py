@@ -40,13 +40,16 @@ def identity(item: Item) -> int:
     return hash(item["uuid"] if has_uuid(item) else (encode([item]),))
 
 
-def unseen(items: list[Item], known: set[int]) -> list[Item]:
-    """A uuid is stored once. An entry without one may recur, except in a batch that is plainly a repeat."""
+def unseen(items: list[Item], known: set[int]) -> list[int]:
+    """The indexes of the entries to store.
+
+    A uuid is stored once. An entry without one may recur, except in a batch that is plainly a repeat.
+    """
     repeat = any(has_uuid(item) and identity(item) in known for item in items)
     found, taken = [], set()
-    for item in items:
+    for index, item in enumerate(items):
         key = identity(item)
         if not (key in known or key in taken if has_uuid(item) else repeat and key in known):
-            found.append(item)
+            found.append(index)
             taken.add(key)
     return found

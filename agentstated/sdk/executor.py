@@ -11,61 +11,65 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from agentstated.sdk.context import StoreContext
 from agentstated.sdk.keys import Key
-from agentstated.sdk.session import OpenSession, ProjectContext
+from agentstated.sdk.session import OpenSession
 
 T = TypeVar("T")
 
-DESKS = 32
-OPEN_PER_DESK = 8
+THREADS = 32
+OPEN_PER_THREAD = 8
 
 
-class Executor:
+class SessionThread:
+    """One thread, and the open sessions that only it uses."""
+
     def __init__(self) -> None:
-        self.thread = ThreadPoolExecutor(1, "agentstated")
+        self.pool = ThreadPoolExecutor(1, "agentstated")
         self.used = False
         # The one used longest ago comes first.
-        self.lanes: dict[tuple[ProjectContext, Key], OpenSession] = {}
+        self.sessions: dict[tuple[StoreContext, Key], OpenSession] = {}
 
-    def lane(self, scope: ProjectContext, key: Key) -> OpenSession:
-        lane = self.lanes.pop((scope, key.main), None)
-        if lane is None and len(self.lanes) >= OPEN_PER_DESK:
+    def open(self, context: StoreContext, key: Key) -> OpenSession:
+        session = self.sessions.pop((context, key.main), None)
+        if session is None and len(self.sessions) >= OPEN_PER_THREAD:
             self._make_room()
-        self.lanes[scope, key.main] = lane = lane or OpenSession(scope, key)
-        return lane
+        self.sessions[context, key.main] = session = session or OpenSession(context, key)
+        return session
 
     def _make_room(self) -> None:
-        name, lane = next(iter(self.lanes.items()))
+        (context, key), session = next(iter(self.sessions.items()))
         try:
-            lane.close()
+            session.close()
         except Exception as error:
-            _warn(f"session {name[1].session} was left open, and its last batch may be missing: {error}")
-        del self.lanes[name]
+            _warn(f"session {key.session} was left open, and its last batch may be missing: {error}")
+        del self.sessions[context, key]
 
-    def close(self, scope: ProjectContext | None) -> None:
+    def close(self, only: StoreContext | None) -> None:
         failure: Exception | None = None
-        for name, lane in list(self.lanes.items()):
-            if scope in (None, name[0]):
+        for (context, key), session in list(self.sessions.items()):
+            if only in (None, context):
                 try:
-                    lane.close()
-                    del self.lanes[name]
+                    session.close()
+                    del self.sessions[context, key]
                 except Exception as error:
                     failure = error
         if failure:
             raise failure
 
 
-_desks: list[Executor] = []
+_threads: list[SessionThread] = []
 
 
-def submit(session: str, work: Callable[[Executor], T]) -> Future[T]:
-    desk = _desks[hash(session) % len(_desks)]
-    desk.used = True
-    return desk.thread.submit(work, desk)
+def submit(session: str, work: Callable[[SessionThread], T]) -> Future[T]:
+    thread = _threads[hash(session) % len(_threads)]
+    thread.used = True
+    return thread.pool.submit(work, thread)
 
 
-def close(scope: ProjectContext | None) -> list[Future[None]]:
-    return [desk.thread.submit(desk.close, scope) for desk in _desks if desk.used]
+def close(only: StoreContext | None) -> list[Future[None]]:
+    """Close one store's open sessions, or all."""
+    return [thread.pool.submit(thread.close, only) for thread in _threads if thread.used]
 
 
 def aside(work: Callable[[], T]) -> Future[T]:
@@ -93,7 +97,7 @@ def _warn(message: str) -> None:
 
 
 def _reset() -> None:
-    _desks[:] = [Executor() for _ in range(DESKS)]
+    _threads[:] = [SessionThread() for _ in range(THREADS)]
 
 
 def _close_at_exit() -> None:
@@ -105,5 +109,6 @@ def _close_at_exit() -> None:
 _reset()
 # A forked child has none of the threads, and must not write as its parent's writers.
 os.register_at_fork(after_in_child=_reset)
-# `atexit` runs too late: by then no thread pool takes work.
+# Closing needs thread pools, which take no work by the time that `atexit` runs. This is the hook by which
+# `concurrent.futures` itself shuts them down, and hooks run last in, first out.
 threading._register_atexit(_close_at_exit)  # type: ignore[attr-defined]

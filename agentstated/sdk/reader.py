@@ -11,6 +11,8 @@ from agentstated.archive.names import Point
 from agentstated.archive.parallel import once
 from agentstated.archive.session import Session
 from agentstated.archive.state import State
+from agentstated.redact.keyring import Keyring
+from agentstated.redact.unsealer import Unsealer
 from agentstated.review.conversation_lines import Copy, Transcript
 from agentstated.sdk import entries, keys
 from agentstated.sdk.entries import Item
@@ -18,9 +20,9 @@ from agentstated.sdk.keys import Key
 
 
 class SessionReader:
-    def __init__(self, session: Session, project: str, workspace: str | None) -> None:
+    def __init__(self, session: Session, project: str, workspace: str | None, keyring: Keyring) -> None:
         self.session, self._project, self._workspace = session, project, workspace
-        self._lane = keys.lane(project)
+        self._lane, self._keyring = keys.lane(project), keyring
         self._states: dict[Point, State] = {}
         self._files: dict[tuple[Point, str], StoredFile] = {}
 
@@ -76,21 +78,34 @@ class SessionReader:
         return key.subpaths(path for branch in self.heads for path in self.state(branch).files)
 
     def metadata(self, key: Key) -> Item | None:
-        files = self._copies(key.metadata_path)
-        return json_object(_whole(files[0])) if files else None
+        branches = self._holding(key.metadata_path)
+        return json_object(self._unseal(branches[0], key.metadata_path)) if branches else None
 
     def merged(self, path: str) -> list[Item]:
-        files = self._copies(path)
-        if len(files) < 2:
-            return [item for file in files for item in entries.decode(_whole(file).split(b"\n"))]
-        # Read first, so that the merge is served from memory.
-        ours, theirs = map(_whole, files)
-        positions = (position for position, _ in Transcript(files[:1], [Copy(files[1], True)]).lines())
+        branches = self._holding(path)
+        if len(branches) < 2:
+            return [item for branch in branches for item in self.unsealed(branch, path)]
+        # Read first, so that the merge is served from memory. Unsealing moves no line.
+        ours, theirs = (self._unseal(branch, path) for branch in branches)
+        first, second = (self._files[branch.head, path] for branch in branches)
+        positions = (position for position, _ in Transcript([first], [Copy(second, True)]).lines())
         return list(entries.decode(_line(ours if len(p) == 1 else theirs, p[-1] - 1) for p in positions))
 
-    def held(self, branch: Branch, path: str) -> list[Item]:
+    def masked(self, branch: Branch, path: str) -> list[Item]:
+        """A transcript's entries as they are stored."""
         file = self._file(branch, path)
         return list(entries.decode(_whole(file).split(b"\n"))) if file else []
+
+    def unsealed(self, branch: Branch, path: str) -> list[Item]:
+        return list(entries.decode(self._unseal(branch, path).split(b"\n")))
+
+    def _unseal(self, branch: Branch, path: str) -> bytes:
+        """A store with no workspace of its own works in that of each session."""
+        state = self.state(branch)
+        if state.header is None or (file := self._file(branch, path)) is None:
+            return b""
+        workspace = self._workspace or state.header.provenance.workspace
+        return Unsealer(self._keyring, state, workspace=workspace).patch(file.entry, _whole(file), 0)
 
     def is_torn(self, branch: Branch, path: str) -> bool:
         file = self._file(branch, path)
@@ -108,8 +123,8 @@ class SessionReader:
             entries.decode([_whole(StoredFile(self.session.objects, entry, checkpoint.places))]), None
         )
 
-    def _copies(self, path: str) -> list[StoredFile]:
-        return [file for branch in self.heads if (file := self._file(branch, path))]
+    def _holding(self, path: str) -> list[Branch]:
+        return [branch for branch in self.heads if path in self.state(branch).files]
 
     def _file(self, branch: Branch, path: str) -> StoredFile | None:
         state = self.state(branch)
@@ -119,7 +134,7 @@ class SessionReader:
 
     def _share_an_entry(self, one: Branch, other: Branch) -> bool:
         ours, theirs = (
-            {item["uuid"] for item in self.held(branch, self.state(branch).main) if entries.has_uuid(item)}
+            {item["uuid"] for item in self.masked(branch, self.state(branch).main) if entries.has_uuid(item)}
             for branch in (one, other)
         )
         return not ours.isdisjoint(theirs)

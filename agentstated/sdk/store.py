@@ -10,14 +10,14 @@ from agentstated import config
 from agentstated.archive import hints, names
 from agentstated.archive.maintenance import inventory, removal
 from agentstated.archive.parallel import ahead
+from agentstated.archive.session import UNREADABLE
 from agentstated.errors import RefusedError, UsageError
 from agentstated.review import catalog
-from agentstated.review.catalog_rows import UNREADABLE
 from agentstated.sdk import executor, keys
-from agentstated.sdk.executor import Executor
+from agentstated.sdk.context import StoreContext
+from agentstated.sdk.executor import SessionThread
 from agentstated.sdk.keys import Key
 from agentstated.sdk.reader import SessionReader
-from agentstated.sdk.session import ProjectContext
 from agentstated.sdk.writer import has_sdk
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class SessionStore:
     def __init__(self, store_url: str | os.PathLike[str], workspace: str | None = None) -> None:
         if workspace == "":
             raise UsageError("the workspace is empty: name one, or pass None for the whole store")
-        self._scope = ProjectContext(config.load(overrides={"store": os.fspath(store_url)}), workspace)
+        self._context = StoreContext(config.load(overrides={"store": os.fspath(store_url)}), workspace)
 
     async def append(self, key: Mapping[str, object], entries: Sequence[Mapping[str, Any]]) -> None:
         """Returns once the store has acknowledged the entries."""
@@ -45,22 +45,22 @@ class SessionStore:
         if not all(isinstance(entry, Mapping) for entry in entries):
             raise UsageError("entries must be a list of JSON objects")
         if items := [dict(entry) for entry in entries]:
-            await _in_turn(parsed, lambda desk: desk.lane(self._scope, parsed).append(parsed, items))
+            await _in_turn(parsed, lambda thread: thread.open(self._context, parsed).append(parsed, items))
 
     async def load(self, key: Mapping[str, object]) -> "list[SessionStoreEntry] | None":
         parsed = keys.parse(key)
-        found = await _in_turn(parsed, lambda desk: self._view(desk, parsed).load(parsed))
+        found = await _in_turn(parsed, lambda thread: self._reader(thread, parsed).load(parsed))
         return cast("list[SessionStoreEntry] | None", found)
 
     async def list_subkeys(self, key: Mapping[str, object]) -> list[str]:
         parsed = keys.parse(key)
-        return await _in_turn(parsed, lambda desk: self._view(desk, parsed).subpaths(parsed))
+        return await _in_turn(parsed, lambda thread: self._reader(thread, parsed).subpaths(parsed))
 
     async def list_sessions(self, project_key: str) -> "list[SessionStoreListEntry]":
-        def describe(key: Key, view: SessionReader) -> "SessionStoreListEntry | None":
-            if not view.heads:
+        def describe(key: Key, reader: SessionReader) -> "SessionStoreListEntry | None":
+            if not reader.heads:
                 return None
-            return {"session_id": key.session, "mtime": round(view.spoken(view.heads[0]) * 1000)}
+            return {"session_id": key.session, "mtime": round(reader.spoken(reader.heads[0]) * 1000)}
 
         return await self._each(project_key, describe)
 
@@ -69,21 +69,21 @@ class SessionStore:
         if not has_sdk():
             raise UsageError("session summaries need the Claude Agent SDK: pip install 'agentstated[sdk]'")
 
-        def describe(key: Key, view: SessionReader) -> "SessionSummaryEntry | None":
-            if view.own is None or (data := view.summary(key)) is None:
+        def describe(key: Key, reader: SessionReader) -> "SessionSummaryEntry | None":
+            if reader.own is None or (data := reader.summary(key)) is None:
                 return None
-            return {"session_id": key.session, "mtime": round(view.spoken(view.own) * 1000), "data": data}
+            return {"session_id": key.session, "mtime": round(reader.spoken(reader.own) * 1000), "data": data}
 
         return await self._each(project_key, describe)
 
     async def delete(self, key: Mapping[str, object]) -> None:
         """Removes what was written under this project key. What a daemon captured stays."""
         parsed = keys.parse(key)
-        await _in_turn(parsed, lambda desk: self._delete(desk, parsed))
+        await _in_turn(parsed, lambda thread: self._delete(thread, parsed))
 
     async def close(self) -> None:
         """Ends each open session with a closing checkpoint. The store can still be used afterwards."""
-        closing = executor.close(self._scope)
+        closing = executor.close(self._context)
         await executor.result(executor.aside(lambda: wait(closing)))
         for future in closing:
             future.result()
@@ -94,17 +94,17 @@ class SessionStore:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def _view(self, desk: Executor, key: Key) -> SessionReader:
-        lane = desk.lanes.get((self._scope, key.main))
-        return lane.view() if lane else self._scope.view(key)
+    def _reader(self, thread: SessionThread, key: Key) -> SessionReader:
+        session = thread.sessions.get((self._context, key.main))
+        return session.reader() if session else self._context.reader(key)
 
     async def _each(self, project: str, describe: Callable[[Key, SessionReader], T | None]) -> list[T]:
-        archive, workspace = self._scope.archive, self._scope.workspace
+        archive, workspace = self._context.archive, self._context.workspace
 
         def read(session: str) -> T | None:
             key = Key(project, session)
             try:
-                return describe(key, self._scope.view(key))
+                return describe(key, self._context.reader(key))
             except UNREADABLE:
                 # It may be another project's. `load` names the fault to whoever asks for this one.
                 return None
@@ -118,15 +118,15 @@ class SessionStore:
 
         return await executor.result(executor.aside(work))
 
-    def _delete(self, desk: Executor, key: Key) -> None:
-        scope = self._scope
+    def _delete(self, thread: SessionThread, key: Key) -> None:
+        context = self._context
         if key.subpath is not None:
-            if key.subpath in self._view(desk, key).subpaths(key):
-                desk.lane(scope, key).remove(key)
+            if key.subpath in self._reader(thread, key).subpaths(key):
+                thread.open(context, key).remove(key)
             return
-        holding = inventory.holding(scope.archive, key.session)
+        holding = inventory.holding(context.archive, key.session)
         runs = holding.session.lineage.runs
-        workspace = scope.workspace and names.workspace_key(scope.workspace)
+        workspace = context.workspace and names.workspace_key(context.workspace)
         writers = {
             writer
             for writer, run in runs.items()
@@ -139,11 +139,11 @@ class SessionStore:
                 f"a container or another workspace has continued session {key.session}, "
                 "so nothing was deleted: `agentstated rm` removes all of it"
             )
-        desk.lanes.pop((scope, key), None)
+        thread.sessions.pop((context, key), None)
         if writers:
-            removal.Remover(scope.archive.store, time.time()).delete(removal.of_writers(holding, writers))
-            catalog.forget(scope.settings, [key.session])
+            removal.Remover(context.archive.store, time.time()).delete(removal.of_writers(holding, writers))
+            catalog.forget(context.settings, [key.session])
 
 
-async def _in_turn(key: Key, work: Callable[[Executor], T]) -> T:
+async def _in_turn(key: Key, work: Callable[[SessionThread], T]) -> T:
     return await executor.result(executor.submit(key.session, work))
