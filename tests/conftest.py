@@ -33,14 +33,20 @@ def pytest_configure():
 
 
 def pytest_report_header():
-    if shutil.which("minio") or os.environ.get("CI"):
-        return "S3: MinIO"
-    return "S3: minio is not installed, so moto's server takes its place"
+    minio = shutil.which("minio") or os.environ.get("CI")
+    question = ("info", "--format", "{{.ServerVersion}}, {{.Driver}}, cgroup v{{.CgroupVersion}}")
+    engine = shutil.which("docker") and docker(*question, check=False)
+    return [
+        "S3: MinIO" if minio else "S3: minio is not installed, so moto's server takes its place",
+        f"Engine: {engine.stdout.decode().strip() if engine and not engine.returncode else 'none'}",
+    ]
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"CI must run every test: {report.longrepr}"
     if report.failed:
         item.stash[FAILED] = True
     return report

@@ -1,10 +1,7 @@
 """The daemon with nothing but Docker's API."""
 
-import json
 import os
 import re
-import shutil
-import subprocess
 from contextlib import closing
 from itertools import takewhile
 from pathlib import Path
@@ -17,12 +14,10 @@ from agentstated.runtimes.docker.client import OWN_EXEC
 from tests.rig.agents import Stored, unpacked
 from tests.rig.engine import docker
 from tests.rig.exits import FILESYSTEMS, Script, each, signal
+from tests.rig.host import USER
 from tests.rig.images import IDLE
-from tests.rig.product import EXECUTABLE
-from tests.rig.tools import require, require_root
+from tests.rig.tools import require_root
 from tests.rig.waiting import until
-
-NOBODY = 65534
 
 
 @pytest.fixture
@@ -178,23 +173,14 @@ def test_nothing_is_run_in_a_container_without_agent_state(cli, containers, thro
     assert {event["Actor"]["ID"] for event in execs if OWN_EXEC in event["Action"]} == {agent.id}
 
 
-def test_a_daemon_without_root_goes_through_the_api(cli, containers, daemon):
-    require_root()
-    group = os.stat(docker_socket()).st_gid
-    shutil.chown(cli.folder, NOBODY)
-    user = [require("setpriv"), f"--reuid={NOBODY}", f"--regid={NOBODY}", f"--groups={group}"]
-    if subprocess.run([*user, EXECUTABLE, "--version"], capture_output=True, check=False).returncode:
-        pytest.skip("another user cannot run this checkout")
-    running = daemon(prefix=user, env={"HOME": cli.folder, "DOCKER_CONFIG": None})
+def test_a_daemon_without_root_goes_through_the_api(cli, private_engine, daemon):
+    engine = private_engine(for_user=True, group=USER)
+    cli.use(engine, as_user=True)
+    running = daemon()
     script = Script()
-    box = containers.run(command=script.until_told())
-    stored(cli, script)
+    box = engine.containers.run(command=script.until_told())
+    stored(cli.reader(), script)
     (report,) = running.status()["containers"]
     assert (report["access"], report["reason"]) == ("exec", "this user may not look into its processes")
-    signal([box])
-    assert ended(cli, script) == "whole"
-
-
-def docker_socket():
-    (context,) = json.loads(docker("context", "inspect").stdout)
-    return context["Endpoints"]["docker"]["Host"].removeprefix("unix://")
+    box.kill("USR1")
+    assert ended(cli.reader(), script) == "whole"

@@ -6,7 +6,7 @@ The soak repeats each case SOAK_RUNS times (200 by default). Give pytest `-s` to
 import os
 import re
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 from signal import SIGCONT, SIGSTOP
 
@@ -17,7 +17,7 @@ from agentstated.daemon import control
 from tests.rig import images
 from tests.rig.agents import Stored
 from tests.rig.engine import docker
-from tests.rig.exits import BURST, FILESYSTEMS, OUT_OF_MEMORY, Compose, Script, each, signal
+from tests.rig.exits import BURST, FILESYSTEMS, OUT_OF_MEMORY, Compose, Script, each, memory_limit, signal
 from tests.rig.scene import Boxed
 from tests.rig.tools import require, require_root
 from tests.rig.waiting import until
@@ -66,7 +66,7 @@ class Exits:
             "rm-t": (["--rm", "--tty"], "exit 0"),
             "rm-f": ([], WRITTEN),
             "kill": (["--rm"], WRITTEN),
-            "oom": (["--rm", "--memory=16m", "--memory-swap=16m"], OUT_OF_MEMORY),
+            "oom": (["--rm"], OUT_OF_MEMORY),
         }[how]
 
         def start(script, filesystem):
@@ -74,11 +74,12 @@ class Exits:
 
         boxes = each(lambda pair: start(*pair), zip(scripts, filesystems, strict=True))
         self.await_sessions(scripts)
-        if then == WRITTEN:
-            each(lambda box: self._end_once_written(box, how), boxes)
-        else:
-            signal(boxes)
-        return self.verdicts(scripts)
+        with memory_limit(boxes) if how == "oom" else nullcontext():
+            if then == WRITTEN:
+                each(lambda box: self._end_once_written(box, how), boxes)
+            else:
+                signal(boxes)
+            return self.verdicts(scripts)
 
     def _end_once_written(self, box, how):
         """Through a connection that is already open, since starting `docker` would take many instants."""

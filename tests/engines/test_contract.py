@@ -16,8 +16,6 @@ from tests.rig.model import tool
 from tests.rig.scene import soak_size
 from tests.rig.waiting import until
 
-pytestmark = pytest.mark.engines
-
 RUNS = soak_size("RUNS", 50)
 BURST = 1500
 HYBRID = {"agentstated.workspace": "w", "agentstated.restore": "latest"}

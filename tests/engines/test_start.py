@@ -16,8 +16,6 @@ from tests.rig.exits import Script
 from tests.rig.scene import soak_size
 from tests.rig.waiting import until
 
-pytestmark = pytest.mark.engines
-
 HYBRID = {"agentstated.workspace": "w", "agentstated.restore": "latest"}
 # Each changes how the runtime makes the first process.
 VARIANTS = [[], ["--tty"], ["--init"], ["--security-opt=no-new-privileges"]]

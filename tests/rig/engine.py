@@ -1,6 +1,7 @@
 """The docker command, and private engines of each kind that the product supports."""
 
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -54,17 +55,24 @@ KINDS = {
 
 def lacking(kind="docker"):
     """Why this machine cannot start an engine of that kind, or None if it can."""
-    if KINDS[kind].installed:
-        return None if shutil.which("dockerd", path=PATH) else "dockerd is not installed"
-    return None if shutil.which("apt-get") else "the engines come from Debian's packages, which need apt-get"
+    if os.geteuid():
+        return "it needs root"
+    for program in ("ip", "nsenter", "setpriv", *(["dockerd"] if KINDS[kind].installed else [])):
+        if not shutil.which(program, path=PATH):
+            return f"{program} is not installed"
+    if not KINDS[kind].installed and not os.path.exists(packages.KEYRING):
+        return "the engines are Debian's packages, and debian-archive-keyring is not installed"
+    return None
 
 
 class PrivateEngine:
-    """An engine with no images, on a `Host` of its own. It needs root. Keywords are daemon.json settings."""
+    """An engine with no images, on a `Host` of its own. It needs root."""
 
-    def __init__(self, kind="docker", **settings):
+    def __init__(self, kind="docker", *, for_user=False, **settings):
+        """`for_user` is the host's, and a rootless engine implies it. The rest are daemon.json settings."""
         self.name, self.kind = kind, KINDS[kind]
-        self.machine = Host(None if self.kind.installed else packages.unpacked(), for_user=self.kind.rootless)
+        unpacked = None if self.kind.installed else packages.unpacked()
+        self.machine = Host(unpacked, for_user=for_user or self.kind.rootless)
         self.folder = self.machine.folder
         self._socket = self.machine.home / "engine.sock"
         self.host = f"unix://{self._socket}"

@@ -2,12 +2,16 @@
 
 import json
 import os
+import re
 import subprocess
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from tests.rig.agents import WORK, Stored
 from tests.rig.engine import docker
+from tests.rig.tools import unavailable
 
 FILESYSTEMS = {
     "root": [],
@@ -74,6 +78,27 @@ def each(work, items):
 
 def signal(boxes, name="USR1"):
     docker("kill", "--signal", name, *(box.id for box in boxes))
+
+
+@contextmanager
+def memory_limit(boxes, size=16 << 20):
+    """The kernel kills each container that outgrows `size` bytes. All must have ended when the block does."""
+    if docker("info", "--format", "{{.MemoryLimit}}").stdout.strip() == b"true":
+        docker("update", f"--memory={size}", f"--memory-swap={size}", *(box.id for box in boxes))
+        yield
+        return
+    # Where cgroup v1 has the memory controller, an engine on v2 cannot use it. The limit is then set here.
+    if not (own := re.search(r":memory:(.*)", Path("/proc/self/cgroup").read_text())):
+        unavailable("the engine cannot limit a container's memory")
+    with ExitStack() as cleanup:
+        for box in boxes:
+            group = Path(f"/sys/fs/cgroup/memory{own[1]}", box.name)
+            group.mkdir()
+            cleanup.callback(group.rmdir)
+            (group / "memory.limit_in_bytes").write_text(str(size))
+            (group / "memory.swappiness").write_text("0")
+            (group / "cgroup.procs").write_text(str(box.pid))
+        yield
 
 
 class Compose:

@@ -11,7 +11,7 @@ from agentstated.errors import NoDaemonError
 from tests.rig.host import UID
 from tests.rig.processes import Background
 
-EXECUTABLE = Path(sysconfig.get_path("scripts"), "agentstated")
+EXECUTABLE = Path(os.environ.get("RIG_EXECUTABLE") or Path(sysconfig.get_path("scripts"), "agentstated"))
 
 
 class Cli:
