@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
+from agentstated.agents.steps import Step
 from agentstated.archive.layout import Layout
 from agentstated.archive.records import Kind
 from agentstated.fs.base import Filesystem
@@ -46,6 +47,9 @@ class Agent(Protocol):
 
     def style(self, path: str, kind: Kind) -> Style:
         """How to mask one of a session's files. "transcript" also marks the logs of a conversation."""
+
+    def steps(self, line: bytes) -> Iterable[Step]:
+        """The prompts, replies, tool calls and results in a transcript's line. It never raises."""
 
     def signed_spans(self, line: bytes) -> Sequence[tuple[int, int]]:
         """The parts of a transcript's line that the model's provider has signed. A mask would void them."""

@@ -57,7 +57,7 @@ def _sides(args: Namespace, settings: Settings) -> tuple[Session, State, Session
         if args.branch:
             raise UsageError("--branch is ambiguous with two sessions: give checkpoints to --from and --at")
         second = archive.find(args.other, args.workspace)
-    end = second.at(args.at, args.branch, args.workspace)
+    end = selection.checkpoint(second, args)
     if args.other is None and args.start is None:
         earlier = first.history(end)[:-1]
         return first, first.state(earlier[-1]) if earlier else State(), second, second.state(end)

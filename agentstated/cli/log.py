@@ -50,8 +50,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace, settings: Settings) -> int:
-    if args.follow and (args.at or args.until is not None):
-        raise UsageError("--follow reads up to the present, so it cannot go with --at or --until")
+    if args.follow and (args.at or args.before or args.until is not None):
+        raise UsageError("--follow reads up to the present, so it cannot go with --at, --before or --until")
     session, point = selection.chosen(args, settings)
     conversation = Conversation(session, session.state(point))
 

@@ -4,19 +4,26 @@ import errno
 import os
 import re
 import stat
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from agentstated.fs.base import Write
 from agentstated.fs.idmap import Owners
 from agentstated.fs.safe_open import NO_FOLDER, Handles, fd_path
 from agentstated.fs.symlinks import split
-from agentstated.fs.write_steps import PARENT_MODE, SAFE_MODE, TEMPORARY_PREFIX, ContentError, cause, pieces
+from agentstated.fs.write_steps import PARENT_MODE, TEMPORARY_PREFIX, ContentError, cause, pieces, safe_mode
 
 CREATE = os.O_RDWR | os.O_CREAT | os.O_EXCL
 OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+_BLOCK = 4096
+_ZEROS = bytes(_BLOCK)
+# Up to this size, a file is one call of `write`.
+_SMALL = 64 << 10
 
 
 def _umask() -> int:
@@ -25,11 +32,26 @@ def _umask() -> int:
     return int(found[1], 8) if found else 0o777
 
 
-def _fill(fd: int, step: Write) -> None:
-    for piece in pieces(step):
-        done = os.write(fd, piece)
-        while done < len(piece):
-            done += os.write(fd, piece[done:])
+def _write(fd: int, data: bytes | memoryview, offset: int) -> None:
+    done = os.pwrite(fd, data, offset)
+    while done < len(data):
+        done += os.pwrite(fd, data[done:], offset + done)
+
+
+def _fill(fd: int, content: Iterable[bytes | memoryview], sparse: bool = False) -> None:
+    offset = 0
+    for piece in content:
+        if not sparse:
+            _write(fd, piece, offset)
+        elif (data := bytes(piece)) != bytes(len(data)):
+            # Pieces need not begin where the file's blocks do.
+            for end in range(_BLOCK - offset % _BLOCK, len(data) + _BLOCK, _BLOCK):
+                start = max(end - _BLOCK, 0)
+                if not _ZEROS.startswith(block := data[start:end]):
+                    _write(fd, block, offset + start)
+        offset += len(piece)
+    if sparse:
+        os.ftruncate(fd, offset)
 
 
 class LocalWriter:
@@ -44,6 +66,15 @@ class LocalWriter:
         # The modes and times of folders come last, since the steps inside them need and change both.
         self._last: dict[str, tuple[int, int]] = {}
         self._parent_path = ""
+        # The folders and the files that this call has made.
+        self._made: set[str] = set()
+        self._written: set[str] = set()
+        self._as_creator: Callable[[], AbstractContextManager[None]] = nullcontext
+        if owners and not self._me[0]:
+            from agentstated.fs.fsuid import creating_as
+
+            # Any id that the namespace maps will do, since each file is then given to its owner.
+            self._as_creator = partial(creating_as, owners.users.ranges[0][1], owners.groups.ranges[0][1])
 
     def apply(self, steps: Iterable[Write]) -> list[tuple[str, str]]:
         actions = {"file": self._file, "dir": self._folder, "link": self._link, "absent": self._remove}
@@ -71,8 +102,9 @@ class LocalWriter:
             if step.type == "absent":
                 raise
             fd = self._handles.folder(path, partial(self._make, step)).fd
-        if self._me[0] and path != self._parent_path:
-            self._parent_path = path
+            self._made.add(path)
+        is_new, self._parent_path = path != self._parent_path, path
+        if is_new and self._me[0] and path not in self._made:
             found = os.fstat(fd)
             if found.st_uid == self._me[0] and not found.st_mode & stat.S_IWUSR:
                 os.chmod(fd_path(fd), found.st_mode | stat.S_IRWXU)
@@ -89,10 +121,14 @@ class LocalWriter:
 
     def _make(self, step: Write, parent: int, name: str) -> None:
         with suppress(FileExistsError):
-            os.mkdir(name, PARENT_MODE, dir_fd=parent)
-            self._dress_folder(step, parent, name, PARENT_MODE)
+            self._mkdir(name, PARENT_MODE, parent)
+            self._set_folder_attributes(step, parent, name, PARENT_MODE)
 
-    def _dress_folder(self, step: Write, parent: int, name: str, mode: int) -> None:
+    def _mkdir(self, name: str, mode: int, parent: int) -> None:
+        with self._as_creator():
+            os.mkdir(name, mode, dir_fd=parent)
+
+    def _set_folder_attributes(self, step: Write, parent: int, name: str, mode: int) -> None:
         fd = os.open(name, OPEN_FOLDER, dir_fd=parent)
         try:
             if owner := self._owner(step):
@@ -104,14 +140,16 @@ class LocalWriter:
     def _folder(self, step: Write) -> None:
         parent, name = self._parent(step)
         try:
-            os.mkdir(name, 0o700, dir_fd=parent)
+            self._mkdir(name, 0o700, parent)
+            self._made.add(step.path)
         except FileExistsError:
             if stat.S_ISLNK(os.lstat(name, dir_fd=parent).st_mode):
                 os.unlink(name, dir_fd=parent)
-                os.mkdir(name, 0o700, dir_fd=parent)
-        self._dress_folder(step, parent, name, step.mode & SAFE_MODE | stat.S_IRWXU)
+                self._mkdir(name, 0o700, parent)
+        mode = safe_mode(step.mode, True)
+        self._set_folder_attributes(step, parent, name, mode | stat.S_IRWXU)
         if step.mtime_ns or ~step.mode & stat.S_IRWXU:
-            self._last[step.path] = step.mode & SAFE_MODE, step.mtime_ns
+            self._last[step.path] = mode, step.mtime_ns
 
     def _finish_folders(self) -> list[tuple[str, str]]:
         failures = []
@@ -127,10 +165,41 @@ class LocalWriter:
         return failures
 
     def _file(self, step: Write) -> None:
+        if step.same_as:
+            self._hard_link(step)
+            return
         parent, name = self._parent(step)
-        mode = step.mode & SAFE_MODE
+        if step.size <= _SMALL and not step.sparse and self._parent_path in self._made:
+            self._new_file(step, parent, name)
+        else:
+            self._replace_file(step, parent, name)
+        self._written.add(step.path)
+
+    def _new_file(self, step: Write, parent: int, name: str) -> None:
+        """In a folder that has just been made there is nothing to replace, which saves a rename.
+
+        The file has mode 0 until it is whole, so that one left by a killed restore can be recognised.
+        """
+        content = list(pieces(step))
         try:
-            fd = os.open(self._temporary, CREATE, mode, dir_fd=parent)
+            fd = self._create(name, 0, parent)
+        except FileExistsError:
+            self._replace_file(replace(step, content=content), parent, name)
+            return
+        try:
+            _fill(fd, content)
+            self._set_attributes(fd, step, 0)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(name, dir_fd=parent)
+            raise
+        finally:
+            os.close(fd)
+
+    def _replace_file(self, step: Write, parent: int, name: str) -> None:
+        mode = safe_mode(step.mode, False)
+        try:
+            fd = self._create(self._temporary, mode, parent)
         except OSError as error:
             if error.errno != errno.EROFS or not os.access(
                 name, os.W_OK, dir_fd=parent, follow_symlinks=False
@@ -139,14 +208,9 @@ class LocalWriter:
             self._mounted_file(step)
             return
         try:
-            _fill(fd, step)
-            if (owner := self._owner(step)) and owner != self._me:
-                os.fchown(fd, *owner)
-            if mode & self._umask:
-                os.fchmod(fd, mode)
-            if step.mtime_ns:
-                os.utime(fd, ns=(step.mtime_ns, step.mtime_ns))
-            os.rename(self._temporary, name, src_dir_fd=parent, dst_dir_fd=parent)
+            _fill(fd, pieces(step), step.sparse)
+            self._set_attributes(fd, step, mode & ~self._umask)
+            self._rename(parent, name)
         except BaseException as error:
             with suppress(OSError):
                 os.unlink(self._temporary, dir_fd=parent)
@@ -156,12 +220,63 @@ class LocalWriter:
         finally:
             os.close(fd)
 
+    def _create(self, name: str, mode: int, parent: int) -> int:
+        with self._as_creator():
+            return os.open(name, CREATE, mode, dir_fd=parent)
+
+    def _rename(self, parent: int, name: str) -> None:
+        with self._as_creator():
+            os.rename(self._temporary, name, src_dir_fd=parent, dst_dir_fd=parent)
+
+    def _set_attributes(self, fd: int, step: Write, mode_now: int) -> None:
+        if (owner := self._owner(step)) and (owner != self._me or self._owners):
+            os.fchown(fd, *owner)
+        if (mode := safe_mode(step.mode, False)) != mode_now:
+            os.fchmod(fd, mode)
+        if step.mtime_ns:
+            os.utime(fd, ns=(step.mtime_ns, step.mtime_ns))
+
+    def _hard_link(self, step: Write) -> None:
+        if step.same_as not in self._written:
+            raise OSError(errno.ENOENT, f"it is a hard link to {step.same_as}, which was not written")
+        source_folder, source_name = split(step.same_as)
+        source = os.dup(self._handles.folder(source_folder).fd)
+        try:
+            parent, name = self._parent(step)
+            with self._as_creator():
+                os.link(
+                    source_name, self._temporary, src_dir_fd=source, dst_dir_fd=parent, follow_symlinks=False
+                )
+        except OSError as error:
+            if error.errno not in (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.EOPNOTSUPP):
+                raise
+            self._copy(step)
+            return
+        finally:
+            os.close(source)
+        try:
+            self._rename(parent, name)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(self._temporary, dir_fd=parent)
+            raise
+
+    def _copy(self, step: Write) -> None:
+        """In place of a hard link that the filesystem refuses."""
+        handle, _ = self._handles.regular(step.same_as)
+        try:
+            with open(fd_path(handle), "rb") as source:
+                content = iter(partial(source.read, 1 << 20), b"")
+                self._file(replace(step, same_as="", content=content))
+        finally:
+            os.close(handle)
+
     def _mounted_file(self, step: Write) -> None:
         """A writable file mounted into a read-only folder, which has no room for a temporary one."""
         import tempfile
 
         with tempfile.TemporaryFile() as staged:
-            _fill(staged.fileno(), step)
+            _fill(staged.fileno(), pieces(step))
             self._overwrite(step, staged.fileno())
 
     def _overwrite(self, step: Write, source: int) -> None:
@@ -180,14 +295,15 @@ class LocalWriter:
 
     def _link(self, step: Write) -> None:
         parent, name = self._parent(step)
-        os.symlink(step.target, self._temporary, dir_fd=parent)
+        with self._as_creator():
+            os.symlink(step.target, self._temporary, dir_fd=parent)
         try:
             if owner := self._owner(step):
                 os.chown(self._temporary, *owner, dir_fd=parent, follow_symlinks=False)
             if step.mtime_ns:
                 times = step.mtime_ns, step.mtime_ns
                 os.utime(self._temporary, ns=times, dir_fd=parent, follow_symlinks=False)
-            os.rename(self._temporary, name, src_dir_fd=parent, dst_dir_fd=parent)
+            self._rename(parent, name)
         except BaseException:
             with suppress(OSError):
                 os.unlink(self._temporary, dir_fd=parent)

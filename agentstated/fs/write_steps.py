@@ -4,8 +4,6 @@ from collections.abc import Iterator
 
 from agentstated.fs.base import Write
 
-# Without the setuid and setgid bits.
-SAFE_MODE = 0o1777
 PARENT_MODE = 0o755
 TEMPORARY_PREFIX = ".agentstated-"
 
@@ -15,6 +13,11 @@ class ContentError(Exception):
 
     def __init__(self, error: OSError) -> None:
         self.error = error
+
+
+def safe_mode(mode: int, is_folder: bool) -> int:
+    """Without the bits that would run a program as its owner or group."""
+    return mode & (0o3777 if is_folder else 0o1777)
 
 
 def pieces(step: Write) -> Iterator[bytes | memoryview]:

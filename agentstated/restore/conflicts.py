@@ -1,86 +1,141 @@
-"""Finding out what each of the target's own files is worth."""
+"""Judging each of the target's own files: it is replaced only on evidence that it exists elsewhere too."""
 
 import time
-from collections.abc import Mapping
-from stat import S_IMODE, S_ISLNK, S_ISREG
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from stat import S_IFMT, S_IMODE, S_ISLNK, S_ISREG
 
+from agentstated.agents.base import Agent
 from agentstated.archive.layout import Layout
+from agentstated.archive.state import State
+from agentstated.errors import EngineError
 from agentstated.fs.base import Filesystem
+from agentstated.fs.write_steps import safe_mode
 from agentstated.redact.credential_files import credential, is_private_key
+from agentstated.restore.git.reconcile import Repositories
 from agentstated.restore.options import RestoreOptions
-from agentstated.restore.plan import Standing, is_folder
-from agentstated.restore.target import TargetItem
+from agentstated.restore.plan import Verdict, is_folder
+from agentstated.restore.target import TargetItem, on_host
 from agentstated.restore.versions import Versions
-from agentstated.restore.writes import is_claudes, on_host
 from agentstated.runtimes.container import Container
-from agentstated.settings import DAY
+from agentstated.settings import DAY, MIB
 
-if TYPE_CHECKING:
-    from agentstated.restore.git.reconcile import Repositories
-
+# A swept file that is older than this is written again, so that it gets a fresh time.
 _STALE_NS = 7 * DAY * 10**9
 _KEY_HEAD = 16 << 10
 
 
-def standings(
-    items: Mapping[str, TargetItem],
-    versions: Versions,
-    repositories: "Repositories",
-    container: Container,
-    fs: Filesystem,
-    layout: Layout,
-    options: RestoreOptions,
-) -> dict[str, Standing]:
-    """The cheap tests come first: history is read only for what they leave open."""
-    found: dict[str, Standing] = {}
-    open_items = []
-    for path, item in items.items():
-        if not item.found or is_folder(item):
-            continue
-        if ruling := repositories.ruling(item):
-            found[path] = ruling
-        elif (likeness := versions.likeness(item)) != "different":
-            redo = likeness == "same" and not options.additive and _needs_dressing(item, container, layout)
-            found[path] = Standing.EXPENDABLE if redo and not repositories.guards(item) else Standing.SAME
-        elif options.additive or repositories.guards(item):
-            found[path] = Standing.PRECIOUS
-        elif _from_image(item, container) or versions.is_start(item) or repositories.is_clean(item):
-            found[path] = Standing.EXPENDABLE
-        else:
-            open_items.append(item)
-    held = versions.in_history(open_items)
-    for item in open_items:
-        unheld = Standing.EQUIVALENT if repositories.is_incidental(item) else Standing.PRECIOUS
-        found[item.path] = Standing.EXPENDABLE if item.path in held else unheld
-    for path, standing in found.items():
-        if standing is Standing.PRECIOUS and options.force and not _may_be_saved(items[path], fs):
-            found[path] = Standing.UNSAVABLE
-    return found
+@dataclass(frozen=True)
+class Classifier:
+    versions: Versions
+    # The state to be restored, then any that the target is thought to be at.
+    states: Sequence[State]
+    repositories: Repositories
+    agent: Agent
+    container: Container
+    fs: Filesystem
+    image: Callable[[], Filesystem | None]
+    layout: Layout
+    options: RestoreOptions
+    # An earlier moment was asked for, so a transcript may get shorter.
+    goes_back: bool
+
+    def classify(self, items: Mapping[str, TargetItem]) -> dict[str, Verdict]:
+        """A verdict on each item that found something other than a folder."""
+        verdicts: dict[str, Verdict] = {}
+        undecided = []
+        for path, item in items.items():
+            if item.found and not is_folder(item):
+                if verdict := self._without_history(item):
+                    verdicts[path] = verdict
+                else:
+                    undecided.append(item)
+        held = self.versions.in_history(undecided)
+        for item in undecided:
+            if item.path in held:
+                verdicts[item.path] = Verdict.EXPENDABLE
+            elif self.repositories.is_incidental(item):
+                verdicts[item.path] = Verdict.EQUIVALENT
+            else:
+                verdicts[item.path] = Verdict.PRECIOUS
+        for path, verdict in verdicts.items():
+            if verdict is Verdict.PRECIOUS and self.options.force and not self._may_be_saved(items[path]):
+                verdicts[path] = Verdict.UNSAVABLE
+        if not self.options.additive:
+            verdicts |= dict.fromkeys(self._unlinked(items, verdicts), Verdict.EXPENDABLE)
+        return verdicts
+
+    def _without_history(self, item: TargetItem) -> Verdict | None:
+        """The cheap tests come first."""
+        if item.entry and (ruling := self.repositories.ruling(item)):
+            return ruling
+        likeness = self.versions.likeness(item)
+        untouchable = self.options.additive or self.repositories.guards(item)
+        if likeness != "different":
+            flawed = likeness == "masked" or (likeness == "same" and self._has_wrong_attributes(item))
+            return Verdict.EXPENDABLE if flawed and not untouchable else Verdict.SAME
+        if untouchable or (not self.goes_back and self.versions.is_ahead(item)):
+            return Verdict.PRECIOUS
+        if _is_unfinished(item) or any(self.versions.in_state(item, state) for state in self.states):
+            return Verdict.EXPENDABLE
+        # The shared-memory file is only an index of the log.
+        logs = (side for side in item.side_files if side.found and side.found.size)
+        parts = (item, *(side for side in logs if not side.path.endswith("-shm")))
+        if all(self.repositories.is_clean(part) or self._is_the_images(part) for part in parts):
+            return Verdict.EXPENDABLE
+        return None
+
+    def _is_the_images(self, item: TargetItem) -> bool:
+        try:
+            image, found = self.image(), item.found
+            theirs = image and image.stat(item.path)
+            if not (image and theirs and found and S_IFMT(theirs.mode) == S_IFMT(found.mode)):
+                return False
+            if S_ISLNK(found.mode):
+                return image.readlink(item.path) == self.fs.readlink(item.path)
+            if not S_ISREG(found.mode) or theirs.size != found.size:
+                return False
+            with image.open(item.path) as first, self.fs.open(item.path) as second:
+                return all(first.read(at, MIB) == second.read(at, MIB) for at in range(0, found.size, MIB))
+        except (OSError, EngineError):
+            # No evidence, so the file stays and is reported as a conflict.
+            return False
+
+    def _has_wrong_attributes(self, item: TargetItem) -> bool:
+        """The bytes are right, but the mode, the owner or the age is not."""
+        entry, found, uid = item.entry, item.found, self.layout.uid
+        if not (entry and found and entry.type == "file"):
+            return False
+        if self.agent.is_swept(item.stored) and time.time_ns() - found.mtime_ns > _STALE_NS:
+            return True
+        if uid and found.uid != uid and not on_host(self.container, item.path):
+            return True
+        return safe_mode(found.mode, False) != safe_mode(entry.mode, False)
+
+    def _unlinked(self, items: Mapping[str, TargetItem], verdicts: Mapping[str, Verdict]) -> list[str]:
+        """The files with the right bytes that must be written again all the same, to become one inode."""
+        groups: dict[str, list[TargetItem]] = {}
+        for item in items.values():
+            if item.entry and item.entry.hard_link:
+                groups.setdefault(item.entry.hard_link, []).append(item)
+        paths = []
+        for group in groups.values():
+            same = [item for item in group if verdicts.get(item.path) is Verdict.SAME]
+            inodes = {item.found.inode for item in same if item.found}
+            if len(group) > 1 and (len(same) < len(group) or len(inodes) > 1 or 0 in inodes):
+                free = (item for item in same if not self.repositories.guards(item))
+                paths += [item.path for item in free if self.versions.likeness(item) == "same"]
+        return paths
+
+    def _may_be_saved(self, item: TargetItem) -> bool:
+        if not item.found or S_ISLNK(item.found.mode):
+            return True
+        if not S_ISREG(item.found.mode) or credential(item.path):
+            return False
+        head = self.fs.read(item.path, _KEY_HEAD)
+        return not (head is None or is_private_key(head))
 
 
-def _from_image(item: TargetItem, container: Container) -> bool:
-    return bool(
-        item.found and item.found.ctime_ns < container.created_ns and not container.mount_of(item.path)
-    )
-
-
-def _needs_dressing(item: TargetItem, container: Container, layout: Layout) -> bool:
-    """The bytes are right, but the mode, the owner or the age is not."""
-    entry, found = item.entry, item.found
-    if not (entry and found and entry.type == "file"):
-        return False
-    if is_claudes(item) and time.time_ns() - found.mtime_ns > _STALE_NS:
-        return True
-    if container.created_ns and layout.uid and found.uid != layout.uid and not on_host(container, item.path):
-        return True
-    return S_IMODE(found.mode) & 0o777 != entry.mode & 0o777
-
-
-def _may_be_saved(item: TargetItem, fs: Filesystem) -> bool:
-    if not item.found or S_ISLNK(item.found.mode):
-        return True
-    if not S_ISREG(item.found.mode) or credential(item.path):
-        return False
-    head = fs.read(item.path, _KEY_HEAD)
-    return not (head is None or is_private_key(head))
+def _is_unfinished(item: TargetItem) -> bool:
+    """What a restore leaves if it is killed between creating a file and filling it."""
+    return bool(item.found and S_ISREG(item.found.mode) and not (item.found.size or S_IMODE(item.found.mode)))

@@ -15,17 +15,20 @@ class RestoreOptions:
     only: frozenset[Kind] = frozenset(KINDS)
     # Stored paths to pass over, whether files or deletions.
     omit: frozenset[str] = frozenset()
+    # Open the seals of every workspace, and not only those of the target's.
+    unseal: bool = False
+    # The target is this host: write only into `workdir`, and into the session's own places under the home.
+    here: bool = False
     # Overwrite and delete nothing, and write neither into a bind mount nor into a volume that holds state.
     additive: bool = False
     # `RestoreReport.filled_volumes` of the additive restores just before this one: their state is our own.
     filled_volumes: frozenset[str] = frozenset()
-    # The time given to the newest of Claude's own files, which orders sessions for `--continue`. Zero is now.
+    # The time given to the newest of the agent's own files, by which it orders sessions. Zero is now.
     touched_ns: int = 0
     workdir: str = ""
     # As for `docker run --user`.
     user: str = ""
     home: str = ""
-    config: str = ""
 
 
 class RestoreReport(Struct):
@@ -35,6 +38,8 @@ class RestoreReport(Struct):
     checkpoint: str
     layout: Layout
     dry_run: bool = False
+    # The name of the agent whose session it is.
+    agent: str = ""
     # Whether the main transcript is in place.
     resumable: bool = False
     written: list[str] = field(default_factory=list)
@@ -45,6 +50,10 @@ class RestoreReport(Struct):
     conflicts: dict[str, str] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
     thinned: list[str] = field(default_factory=list)
+    # Changed after the moment that was restored, and not put back.
+    not_undone: dict[str, str] = field(default_factory=dict)
+    # Why the files may not be exactly those of the moment that was asked for.
+    doubts: list[str] = field(default_factory=list)
     # Git repositories that lack something after the restore.
     broken: dict[str, str] = field(default_factory=dict)
     # Not written, by a rule rather than a fault.
@@ -55,7 +64,7 @@ class RestoreReport(Struct):
     masked_work: list[str] = field(default_factory=list)
     # The checkpoint holds an older version of these than its conversation had seen.
     lagging: list[str] = field(default_factory=list)
-    # Written with the right bytes, but without their holes or hard links.
+    # Written with the right bytes, but without their holes, hard links or setuid bit.
     inexact: dict[str, str] = field(default_factory=dict)
     # Never stored.
     skipped: dict[str, str] = field(default_factory=dict)
@@ -72,5 +81,6 @@ class RestoreReport(Struct):
 
     @property
     def partial(self) -> bool:
-        """Whether something that the checkpoint holds did not arrive."""
-        return bool(self.conflicts or self.failed or self.thinned or self.broken or self.masked_work)
+        """Whether the target does not hold the moment that was asked for."""
+        missing = self.conflicts or self.failed or self.thinned or self.broken
+        return bool(missing or self.masked_work or self.not_undone or self.doubts)

@@ -11,7 +11,7 @@ from agentstated.restore.target import TargetItem
 from agentstated.runtimes.container import Container
 
 
-class Standing(Enum):
+class Verdict(Enum):
     """What the target's own version of a path is worth."""
 
     # It is the version to be restored.
@@ -26,9 +26,11 @@ class Standing(Enum):
     EQUIVALENT = auto()
 
 
+Standing = Verdict
+
 _CONFLICTS = {
-    Standing.PRECIOUS: "the target's version is not one that the session holds",
-    Standing.UNSAVABLE: "the target has a credential or special file here, which --force cannot save",
+    Verdict.PRECIOUS: "the target's version is not one that the session holds",
+    Verdict.UNSAVABLE: "the target has a credential or special file here, which --force cannot save",
 }
 
 
@@ -63,41 +65,46 @@ def obstacle(container: Container, path: str) -> str | None:
 
 def decide(
     items: Mapping[str, TargetItem],
-    standings: Mapping[str, Standing],
+    verdicts: Mapping[str, Verdict],
     links: Set[str],
+    kept_folders: Set[str],
     container: Container,
     options: RestoreOptions,
 ) -> Plan:
-    """`standings` covers every item that found something other than a folder.
+    """`verdicts` covers every item that found something other than a folder.
 
-    `links` are those that the target has in place of a folder of ours.
+    `links` are those that the target has in place of a folder of ours. `kept_folders` hold things that
+    are no items.
     """
     plan = Plan()
     # Folders that will hold something, and paths that will not be folders.
-    occupied: set[str] = set()
+    occupied = set(kept_folders)
     barriers = {path for path, item in items.items() if item.entry and item.entry.type != "dir"}
     may_refuse = container.read_only or bool(container.mounts)
     # Children first, so that a folder's turn comes when it is known whether it will be empty.
     for path in sorted(items, reverse=True):
         item = items[path]
         outcome: dict[str, str] | None = None
-        standing = standings.get(path)
-        if standing in (Standing.SAME, Standing.EQUIVALENT) or (
+        verdict = verdicts.get(path)
+        if verdict in (Verdict.SAME, Verdict.EQUIVALENT) or (
             is_folder(item) and item.entry and item.entry.type == "dir"
         ):
             plan.unchanged.append(item)
         elif item.found and options.additive:
             outcome, reason = plan.left, "the target has its own"
+        elif item.optional and verdict in (Verdict.PRECIOUS, Verdict.UNSAVABLE):
+            pass
         elif is_folder(item) and path in occupied:
             if item.entry:
                 outcome, reason = plan.conflicts, "the target has a folder here, with files of its own"
-        elif standing is Standing.UNSAVABLE or (standing is Standing.PRECIOUS and not options.force):
-            outcome, reason = plan.conflicts, _CONFLICTS[standing]
+        elif verdict is Verdict.UNSAVABLE or (verdict is Verdict.PRECIOUS and not options.force):
+            outcome, reason = plan.conflicts, _CONFLICTS[verdict]
         elif may_refuse and (reason := obstacle(container, path) or ""):
             outcome = plan.failed
         else:
-            if standing is Standing.PRECIOUS:
+            if verdict is Verdict.PRECIOUS:
                 plan.forced.append(item)
+            plan.removals += item.side_files
             if not item.entry or (item.found and is_folder(item) != (item.entry.type == "dir")):
                 plan.removals.append(item)
             if not item.entry:
@@ -109,7 +116,7 @@ def decide(
                 barriers.add(path)
         occupied.add(path.rpartition("/")[0])
     if links:
-        barriers |= links - {item.path for item in plan.writes}
+        barriers |= links - {item.path for item in (*plan.writes, *plan.removals)}
     _stop_at(barriers, occupied, plan)
     return plan
 

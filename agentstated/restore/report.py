@@ -21,6 +21,7 @@ def report_lines(report: RestoreReport, *, limit: int | None = LISTED, unasked: 
         return [f"{session}: {line}" for line in _listed(causes, limit)]
     causes |= {
         "conflict": report.conflicts,
+        "not undone": report.not_undone,
         "thinned out by prune": dict.fromkeys(report.thinned, ""),
         "masked with *": {path: ", ".join(names) for path, names in report.masked.items()},
         "older than the conversation": dict.fromkeys(report.lagging, ""),
@@ -29,6 +30,7 @@ def report_lines(report: RestoreReport, *, limit: int | None = LISTED, unasked: 
         "never stored": report.skipped,
     }
     lines = [f"{session} is INCOMPLETE: {gap}" for gap in report.gaps]
+    lines += [f"{session} may not be exact: {doubt}" for doubt in report.doubts]
     if report.other_branches:
         others = ", ".join(report.other_branches)
         lines.append(f"{session} has forked: this is branch {report.branch}, and --branch gives {others}")

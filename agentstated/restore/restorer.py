@@ -1,222 +1,345 @@
 """A restore from start to end: find the places, look at the target, plan, and only then write."""
 
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace as replace_options
 from itertools import chain
-from posixpath import basename, dirname
+from stat import S_ISREG
 
+from msgspec.structs import replace
+
+from agentstated.agents.registry import agent_named
+from agentstated.agents.timeline import Moment
 from agentstated.archive import names
-from agentstated.archive.layout import Layout, unescape
 from agentstated.archive.names import Point
-from agentstated.archive.records import Header
-from agentstated.archive.session import Session, transcript_path
+from agentstated.archive.session import Session
 from agentstated.archive.state import State
-from agentstated.errors import DamagedError, RefusedError
+from agentstated.errors import RefusedError
 from agentstated.fs.base import Filesystem, Write
-from agentstated.paths import parents, within
-from agentstated.restore import relocation
-from agentstated.restore.conflicts import standings
+from agentstated.paths import parents
+from agentstated.redact.detection import GIT_OBJECT
+from agentstated.redact.keyring import Keyring
+from agentstated.redact.unsealer import Unsealer
+from agentstated.restore import limits, writes
+from agentstated.restore.conflicts import Classifier
 from agentstated.restore.git.reconcile import Repositories
 from agentstated.restore.options import RestoreOptions, RestoreReport
-from agentstated.restore.plan import Plan, decide, is_folder
+from agentstated.restore.plan import Plan, Verdict, decide, is_folder
+from agentstated.restore.relocation import host_folder, place
 from agentstated.restore.target import TargetItem, TargetScan
-from agentstated.restore.users import Accounts
-from agentstated.restore.versions import Versions
-from agentstated.restore.writes import Progress, file_steps, folder_steps
+from agentstated.restore.undo import undo
+from agentstated.restore.versions import Versions, leads_to
+from agentstated.restore.writes import Progress
 from agentstated.runtimes.container import Container
-from agentstated.settings import MIB, Settings
+from agentstated.saver.sqlite import is_database
+from agentstated.settings import Settings
 from agentstated.state.ledger import note_restore
 
-__all__ = ["RestoreOptions", "RestoreReport", "restore"]
+__all__ = ["Restore", "RestoreOptions", "RestoreReport", "restore"]
 
-_NO_ID = 2**32 - 1
+# Opens the target's image, or gives None where there is none to read.
+Image = Callable[[], Filesystem | None]
 
 
 def restore(
     settings: Settings,
     session: Session,
-    point: Point,
+    moment: Point | Moment,
     container: Container,
     fs: Filesystem,
     options: RestoreOptions,
     progress: Progress | None = None,
-    image: Callable[[], Filesystem | None] = lambda: None,
+    image: Image = lambda: None,
 ) -> RestoreReport:
     """What does not arrive is in the report. Only a failure of the store or the engine raises."""
     if options.force and options.additive:
         raise RefusedError("an additive restore replaces nothing, so it cannot be forced")
-    state = session.state(point)
-    assert state.header
-    fs.forget()
-    layout = _layout(state, state.header, container, fs, options)
-    report = _described(session, point, state, state.header, layout, options)
-
-    survey = TargetScan(fs)
-    items = survey.items(state, layout, options)
-    # A session of included files alone has no place for one.
-    transcript = survey.look(layout.absolute(transcript_path(session.id)))[0] if layout.project else ""
-    if transcript in items and not options.additive:
-        _add_copies(items, items[transcript], survey, container, layout, report)
-    repositories = Repositories(session, state, layout, container, fs, survey, options, report)
-    repositories.adjust(items)
-    if options.additive:
-        _spare_mounts(items, survey, container, layout, options, report)
-    _drop_impossible(items, state, survey, report)
-    worth = standings(items, Versions(session, state, fs), repositories, container, fs, layout, options)
-    plan = decide(items, worth, survey.links, container, options)
-
+    moment = moment if isinstance(moment, Moment) else Moment(moment)
+    job = Restore(settings, session, moment, container, fs, options, image)
+    if job.is_earlier and not options.additive:
+        job.undo_where_ahead(session.state(job.head))
+    items = job.find_items()
+    plan = job.plan(items, job.classify(items))
     if not options.dry_run:
         if plan.forced:
-            from agentstated.restore.backup import save
+            job.save(plan.forced)
+        job.write(plan, progress)
+    return job.finish(plan)
 
-            report.saved_branch = save(settings, session, state.header, plan.forced, container, fs, layout)
-        files = file_steps(plan, session, state, layout, options.touched_ns, progress)
-        is_aside = session.lineage.runs[point.writer].start.lane == names.REPLACED
-        if noted := not is_aside and bool(plan.writes or not options.additive):
-            _note(settings, container, session, state, layout, plan)
+
+class Restore:
+    """The stages of one restore, in the order of their use. `rewind` puts its own rules between them."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        session: Session,
+        moment: Moment,
+        container: Container,
+        fs: Filesystem,
+        options: RestoreOptions,
+        image: Image,
+    ) -> None:
+        point = moment.point
+        self._checkpoint = session.state(point)
+        if options.here:
+            options = replace_options(options, workdir=host_folder(self._checkpoint, fs, options))
+        self._settings, self._session, self._moment = settings, session, moment
+        self._container, self._fs, self._options, self._image = container, fs, options, image
+        assert self._checkpoint.header
+        self._header = self._checkpoint.header
+        self.agent = agent_named(self._header.provenance.agent)
+        self._keyring = Keyring.from_settings(settings)
+        # A folder is for looking at, so its masks show.
+        self._is_workplace = options.here or not container.is_folder
+        self._unsealer = self._unsealer_for(self._checkpoint)
+        # What the target is to become, and other states that it may be at now.
+        self.state = self.revealed(moment.cut(session, self._checkpoint))
+        self._others: Sequence[State] = ()
+        self._git_options = options
+        fs.forget()
+        self.layout = place(self.agent, self.state, container, fs, options)
+        self.scan = TargetScan(fs)
+
+        heads = [branch.head for branch in session.branches if leads_to(session, point, branch.head)]
+        self.head = next((head for head in heads if head.id == point.id), heads[0] if heads else point)
+        self.is_earlier = self.head.id != point.id or moment.call is not None
+        self.report = self._begin_report()
+
+    def _unsealer_for(self, state: State) -> Unsealer:
+        if not self._is_workplace:
+            return Unsealer(self._keyring, state, everything=self._options.unseal)
+        workspace, env = self._container.workspace.name, self._container.env
+        return Unsealer(self._keyring, state, workspace=workspace, everything=self._options.unseal, env=env)
+
+    def revealed(self, state: State) -> State:
+        """The state with the secrets in its paths and link targets unsealed, as far as they may be."""
+        if not any(entry.seals for entry in chain(state.files.values(), state.originals.values())):
+            return state
+        unsealer, state = self._unsealer_for(state), state.copy()
+        state.files, state.originals = (
+            {
+                unsealer.path(path): replace(entry, target=unsealer.target(entry)) if entry.target else entry
+                for path, entry in entries.items()
+            }
+            for entries in (state.files, state.originals)
+        )
+        state.deleted = set(map(unsealer.path, state.deleted))
+        return state
+
+    def _begin_report(self) -> RestoreReport:
+        session, state, layout, point = self._session, self.state, self.layout, self._moment.point
+        summary = self._header.summary
+        report = RestoreReport(session.id, point.id, layout, self._options.dry_run, branch=self.head.writer)
+        report.agent = self.agent.name
+        report.skipped = {layout.absolute(path): skip.reason for path, skip in sorted(state.skipped.items())}
+        report.gaps = [f"container {name[:12]}: {why}" for name, why in summary.gaps.items()]
+        if summary.lost:
+            report.gaps.append(f"{summary.lost} path(s) could not be stored")
+        report.lagging = sorted(map(layout.absolute, state.lagging))
+        report.doubts = list(self._moment.doubts)
+        report.other_branches = [
+            branch.name
+            for branch in session.branches
+            if branch.head != self.head and branch.lane != names.REPLACED
+        ]
+        return report
+
+    def undo_where_ahead(self, head: State) -> None:
+        """Undo what the session did later, if the target shows any of it."""
+        head = self.revealed(head)
+        later = (path for path, entry in head.files.items() if entry != self.state.files.get(path))
+        found = (self.scan.look(self.layout.absolute(path))[1] for path in later)
+        if any(stat and S_ISREG(stat.mode) for stat in found):
+            self.undo([head], overrules_git=False)
+
+    def undo(self, others: Sequence[State], *, overrules_git: bool) -> None:
+        """Also undo what these states did. With `overrules_git`, a checkout that moved on is moved back."""
+        self.state, unknown = undo(self.state, others)
+        self._others = others
+        self._git_options = replace_options(self._options, force=self._options.force or overrules_git)
+        if "artifact" not in self._options.only:
+            return
+        for stored, why in sorted(unknown.items()):
+            path, found = self.scan.look(self.layout.absolute(stored))
+            is_later = any(stored in other.deleted for other in others) != bool(found)
+            if is_later and stored not in self._options.omit and "/.git/objects/" not in path:
+                self.report.not_undone[path] = why
+
+    def find_items(self, omit: Collection[str] = ()) -> dict[str, TargetItem]:
+        """The target's paths that are to be written or deleted, with what is there now."""
+        state, layout, scan, report = self.state, self.layout, self.scan, self.report
+        container, options = self._container, self._options
+        items = scan.items(state, layout, replace_options(options, omit=options.omit.union(omit)))
+        if (transcript := items.get(self.transcript)) and not options.additive:
+            self._add_rivals(items, transcript)
+        self._attach_side_files(items)
+        # A repository that is to be deleted as a whole is only files.
+        doomed = {
+            p.removesuffix("/HEAD") for p, i in items.items() if p.endswith("/.git/HEAD") and not i.entry
+        }
+        whole = {p: items.pop(p) for p in list(items) if doomed and doomed.intersection(parents(f"{p}/"))}
+        self._repositories = Repositories(
+            self._session, state, layout, container, self._fs, scan, self._git_options, report
+        )
+        self._repositories.adjust(items)
+        items |= whole
+        left: dict[str, str] = {}
+        if options.additive:
+            sessions = self.agent.sessions_folder(layout)
+            left, report.filled_volumes = limits.in_used_mounts(
+                items, scan, container, layout, sessions, options
+            )
+        elif options.here:
+            left = limits.outside(
+                items, scan, options.workdir, self.agent.session_paths(report.session, layout)
+            )
+        report.left |= {path: why for path, why in left.items() if not _is_folder_entry(items[path])}
+        for path, item in list(items.items()):
+            if item.entry and state.thinned(item.entry):
+                report.thinned.append(path)
+            elif cause := scan.unreadable.get(path):
+                report.failed[path] = cause
+            elif path not in left and self._is_masked_object(item):
+                # Git copes with a missing object better than with a corrupt one.
+                report.failed[path] = "this git object holds a credential that stays masked"
+            elif path not in left:
+                continue
+            del items[path]
+        return items
+
+    def _is_masked_object(self, item: TargetItem) -> bool:
+        if not (item.entry and item.entry.masked) or item.found or "/objects/pack/" in item.path:
+            return False
+        return self._is_workplace and GIT_OBJECT in self._unsealer.remaining(item.entry)
+
+    @property
+    def transcript(self) -> str:
+        """Where the main transcript goes. A session of included files alone has no place for one."""
+        main = self.state.main
+        has_place = main.partition("/")[0] in self.layout.anchors
+        return self.scan.look(self.layout.absolute(main))[0] if has_place else ""
+
+    def _add_rivals(self, items: dict[str, TargetItem], transcript: TargetItem) -> None:
+        stored = transcript.stored
+        for rival in self.agent.rival_transcripts(self.layout.absolute(stored), self.scan.listing):
+            path, found = self.scan.look(rival)
+            if not found or path in items:
+                continue
+            if self._options.here or ((mount := self._container.mount_of(path)) and mount.shared):
+                why = "others may use this copy of the transcript; resuming in its folder finds it"
+                self.report.left[path] = why
+            else:
+                items[path] = TargetItem(path, stored, None, found)
+
+    def _attach_side_files(self, items: dict[str, TargetItem]) -> None:
+        """A log that outlived its database would be applied to the restored one, and corrupt it."""
+        for path, item in list(items.items()):
+            if path not in items or not (sides := self.scan.side_files(item, self.state)):
+                continue
+            if item.found:
+                head = self._fs.read(path, 16) or b""
+            else:
+                readable = item.entry and not self.state.thinned(item.entry)
+                head = (
+                    self._session.file(self.state, item.entry).read(0, 16) if item.entry and readable else b""
+                )
+            if is_database(head):
+                items[path] = item._replace(side_files=sides)
+                for side in sides:
+                    items.pop(side.path, None)
+
+    def classify(self, items: dict[str, TargetItem]) -> dict[str, Verdict]:
+        return Classifier(
+            Versions(self._session, self.state, self._fs, self.agent, self._unsealer),
+            (self.state, *self._others),
+            self._repositories,
+            self.agent,
+            self._container,
+            self._fs,
+            self._image,
+            self.layout,
+            self._options,
+            goes_back=self.is_earlier or bool(self._others),
+        ).classify(items)
+
+    def plan(self, items: dict[str, TargetItem], verdicts: dict[str, Verdict]) -> Plan:
+        scan = self.scan
+        return decide(items, verdicts, scan.links, scan.kept_folders, self._container, self._options)
+
+    def save(self, items: Sequence[TargetItem], held: Collection[str] = ()) -> None:
+        from agentstated.restore.backup import save
+
+        target = (self._container, self._fs, self.layout, self._keyring)
+        self.report.saved_branch = save(self._settings, self._session, self._checkpoint, items, *target, held)
+
+    def write(self, plan: Plan, progress: Progress | None) -> None:
+        session, layout, fs, container = self._session, self.layout, self._fs, self._container
+        links = writes.hard_links(plan, container)
+        files = writes.file_steps(
+            plan,
+            links,
+            session,
+            self.state,
+            layout,
+            self.agent,
+            self._unsealer,
+            self._options.touched_ns,
+            progress,
+        )
+        is_backup = session.lineage.runs[self._moment.point.writer].start.lane == names.REPLACED
+        if noted := not is_backup and bool(plan.writes or not self._options.additive):
+            self._note(plan)
         removals = (Write(item.path, "absent", layout.uid, layout.gid) for item in plan.removals)
-        folders = folder_steps(plan, survey, container, layout)
+        folders = writes.folder_steps(plan, self.scan, container, layout, self._options)
         plan.failed.update(fs.write(chain(removals, folders, files)))
         fs.forget()
         if plan.failed and noted:
             # Capture would take a file that never arrived for one that the agent deleted.
-            _note(settings, container, session, state, layout, plan)
-        repositories.check()
-    _add_outcome(report, plan, transcript)
-    return report
+            self._note(plan)
+        self.report.inexact = writes.inexact(plan, container, fs)
+        self._repositories.check()
+
+    def _note(self, plan: Plan) -> None:
+        """Tell capture which checkpoint it continues, as that was stored."""
+        arrived = {item.stored for item in chain(plan.writes, plan.unchanged) if item.path not in plan.failed}
+        state, true_path = self._checkpoint, self._unsealer.path
+        present = [path for path in state.files if true_path(path) in arrived]
+        note_restore(self._settings, self._container.id, self._session.id, state, self.layout, present)
+
+    def finish(self, plan: Plan) -> RestoreReport:
+        """The report, as it is with the plan carried out."""
+        report, transcript = self.report, self.transcript
+        report = replace(
+            report,
+            conflicts=report.conflicts | dict(sorted(plan.conflicts.items())),
+            failed=report.failed | dict(sorted(plan.failed.items())),
+            left=report.left | plan.left,
+            written=[],
+            masked={},
+            masked_work=[],
+            deleted=sorted(i.path for i in plan.removals if not i.entry and i.path not in plan.failed),
+            forced=sorted(item.path for item in plan.forced),
+        )
+        for item in reversed(plan.writes):
+            if (entry := item.entry) and entry.type != "dir" and item.path not in plan.failed:
+                report.written.append(item.path)
+                report.size += entry.size
+                self._add_masks(report, item)
+        kept = [item for item in plan.unchanged if not is_folder(item)]
+        versions = Versions(self._session, self.state, self._fs, self.agent, self._unsealer)
+        for item in kept:
+            if item.entry and self._unsealer.remaining(item.entry) and versions.likeness(item) == "same":
+                self._add_masks(report, item)
+        report.unchanged = len(kept)
+        report.resumable = transcript in report.written or any(item.path == transcript for item in kept)
+        return report
+
+    def _add_masks(self, report: RestoreReport, item: TargetItem) -> None:
+        if item.entry and item.entry.masked and (hidden := self._unsealer.remaining(item.entry)):
+            report.masked[item.path] = hidden
+            if self._is_workplace and item.entry.kind == "artifact":
+                report.masked_work.append(item.path)
 
 
-def _note(
-    settings: Settings, container: Container, session: Session, state: State, layout: Layout, plan: Plan
-) -> None:
-    arrived = (item.stored for item in chain(plan.writes, plan.unchanged) if item.path not in plan.failed)
-    note_restore(settings, container.id, session.id, state, layout, state.files.keys() & arrived)
-
-
-def _layout(
-    state: State, header: Header, container: Container, fs: Filesystem, options: RestoreOptions
-) -> Layout:
-    old, source = state.layout, header.provenance
-    if not (0 <= old.uid < _NO_ID and 0 <= old.gid < _NO_ID):
-        raise DamagedError(f"session {header.session} is damaged: its files have no possible owner")
-    if not container.created_ns and not (options.user or options.home or options.config or options.workdir):
-        return old
-    old_home, old_work = unescape(old.home), unescape(old.work)
-    above = (f"{old.stored(folder)}/.git/" for folder in parents(old_work) if folder.startswith("/"))
-    nested = tuple(above)
-    passwd, group = (os.fsdecode(fs.read(f"/etc/{name}", MIB) or b"") for name in ("passwd", "group"))
-    target = relocation.Placement(
-        container,
-        Accounts(passwd, group),
-        has_home=_exists(fs, old_home),
-        has_work=_exists(fs, old_work),
-        work_is_nested=any(path.startswith(nested) for path in state.files),
-    )
-    account, kept = relocation.agent(old, source, target, options)
-    work = options.workdir or relocation.working_directory(old, source, target, account.home)
-    return relocation.relocated(old, target, account, kept, work and fs.resolve(work), options.config)
-
-
-def _exists(fs: Filesystem, folder: str) -> bool:
-    try:
-        return folder.startswith("/") and fs.stat(folder) is not None
-    except OSError:
-        return False
-
-
-def _described(
-    session: Session, point: Point, state: State, header: Header, layout: Layout, options: RestoreOptions
-) -> RestoreReport:
-    report = RestoreReport(session.id, point.id, layout, options.dry_run)
-    report.skipped = {layout.absolute(path): skip.reason for path, skip in sorted(state.skipped.items())}
-    report.gaps = [f"container {name[:12]}: {why}" for name, why in header.summary.gaps.items()]
-    if header.summary.lost:
-        report.gaps.append(f"{header.summary.lost} path(s) could not be stored")
-    report.lagging = sorted(map(layout.absolute, state.lagging))
-    report.branch = next((b.name for b in session.branches if point.writer in b.writers), point.writer)
-    report.other_branches = [
-        branch.name
-        for branch in session.branches
-        if point.writer not in branch.writers and branch.lane != names.REPLACED
-    ]
-    return report
-
-
-def _add_copies(
-    items: dict[str, TargetItem],
-    ours: TargetItem,
-    survey: TargetScan,
-    container: Container,
-    layout: Layout,
-    report: RestoreReport,
-) -> None:
-    """The CLI prefers a transcript under its own slug, and finds none if two lie under others."""
-    projects = dirname(layout.anchors.get("project", "")).rstrip("/")
-    for name in survey.listing(projects):
-        path, found = survey.look(f"{projects}/{name}/{basename(ours.path)}")
-        if found and path not in items:
-            if (mount := container.mount_of(path)) and mount.shared:
-                report.left[path] = (
-                    "others may use this copy of the transcript; resuming in its folder finds it"
-                )
-            else:
-                items[path] = TargetItem(path, ours.stored, None, found)
-
-
-def _spare_mounts(
-    items: dict[str, TargetItem],
-    survey: TargetScan,
-    container: Container,
-    layout: Layout,
-    options: RestoreOptions,
-    report: RestoreReport,
-) -> None:
-    anchors = layout.anchors
-    folders = (dirname(anchors.get("project", "")), anchors.get("temp"), anchors.get("work"))
-    used = {container.mount_of(survey.real(f)) for f in folders if f and survey.listing(f.rstrip("/"))}
-    # A volume may also be mounted further in, such as on one project's folder.
-    inner = (m for m in container.mounts if any(f and f != "/" and within(m.path, f) for f in folders))
-    used |= {mount for mount in inner if mount.type == "volume" and survey.listing(mount.path)}
-    filled = set(options.filled_volumes)
-    for path in list(items):
-        mount = container.mount_of(path)
-        if mount is None or mount.type == "tmpfs" or mount.path in filled:
-            continue
-        if mount.type == "bind" or mount in used:
-            del items[path]
-            report.left[path] = (
-                "it lies in a bind mount" if mount.type == "bind" else "its volume holds state"
-            )
-        else:
-            filled.add(mount.path)
-    report.filled_volumes = frozenset(filled)
-
-
-def _drop_impossible(
-    items: dict[str, TargetItem], state: State, survey: TargetScan, report: RestoreReport
-) -> None:
-    for path, item in list(items.items()):
-        if item.entry and state.thinned(item.entry):
-            report.thinned.append(path)
-        elif survey.unreadable and (cause := survey.unreadable.get(path)):
-            report.failed[path] = cause
-        else:
-            continue
-        del items[path]
-
-
-def _add_outcome(report: RestoreReport, plan: Plan, transcript: str) -> None:
-    report.conflicts |= dict(sorted(plan.conflicts.items()))
-    report.failed |= dict(sorted(plan.failed.items()))
-    report.left |= plan.left
-    for item in reversed(plan.writes):
-        if (entry := item.entry) and entry.type != "dir" and item.path not in plan.failed:
-            report.written.append(item.path)
-            report.size += entry.size
-            if entry.masked and (hidden := tuple(n for n in entry.masked if not n.startswith("thinking:"))):
-                report.masked[item.path] = hidden
-    report.deleted = sorted(i.path for i in plan.removals if not i.entry and i.path not in plan.failed)
-    report.forced = sorted(item.path for item in plan.forced)
-    kept = [item.path for item in plan.unchanged if not is_folder(item)]
-    report.unchanged = len(kept)
-    report.resumable = transcript in kept or transcript in report.written
+def _is_folder_entry(item: TargetItem) -> bool:
+    return bool(item.entry and item.entry.type == "dir")

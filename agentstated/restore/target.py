@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from stat import S_ISDIR, S_ISLNK
+from stat import S_ISDIR, S_ISLNK, S_ISREG
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -13,9 +13,13 @@ from agentstated.archive.state import State
 from agentstated.fs.base import Filesystem, Stat
 from agentstated.restore.options import RestoreOptions
 from agentstated.restore.relocation import moved_path
+from agentstated.runtimes.container import Container
+from agentstated.saver.sqlite import SIDE_ENDINGS
 
 # With more paths than this to look at in a folder, one listing is cheaper.
 _SCAN_FROM = 16
+# A SQLite database is a whole number of pages.
+_SMALLEST_PAGE = 512
 
 
 class TargetItem(NamedTuple):
@@ -28,10 +32,25 @@ class TargetItem(NamedTuple):
     found: Stat | None
     # Bytes that stand in for the entry's pieces.
     data: bytes | None = None
+    # It only lies in a folder that is to be deleted. If it exists nowhere else, it stays with no conflict.
+    optional: bool = False
+    # The log and journal of the database that the target has here. They go when the database does.
+    side_files: tuple["TargetItem", ...] = ()
 
     def holding(self, data: bytes) -> "TargetItem":
         entry = self.entry if self.entry and self.entry.type == "file" else Entry("artifact", 0o644, 0)
-        return self._replace(entry=replace(entry, size=len(data), pieces=()), data=data)
+        return self._replace(entry=replace(entry, size=len(data), pieces=(), hard_link=""), data=data)
+
+
+def is_agent_file(item: TargetItem) -> bool:
+    """Whether it lies in the agent's own folders, rather than among the files that it works on."""
+    return not item.stored.startswith(("work", "home", "root"))
+
+
+def on_host(container: Container, path: str) -> bool:
+    """Whether the host's own programs see this path."""
+    mount = container.mount_of(path)
+    return container.is_folder or (mount is not None and mount.type == "bind")
 
 
 class TargetScan:
@@ -46,6 +65,8 @@ class TargetScan:
         self._not_followed: set[str] = set()
         # The links met in place of one of the session's folders.
         self.links: set[str] = set()
+        # The folders that are to be deleted, but hold things that their base did not.
+        self.kept_folders: set[str] = set()
         self.unreadable: dict[str, str] = {}
 
     def items(self, state: State, layout: Layout, options: RestoreOptions) -> dict[str, TargetItem]:
@@ -73,11 +94,27 @@ class TargetScan:
             real, found = self.look(path)
             if version or found:
                 items[real] = TargetItem(real, stored, version, found)
-        for item in list(items.values()):
-            if item.found and not (item.entry and item.entry.type == "dir"):
+        for item in [item for item in items.values() if item.found]:
+            if not (item.found and S_ISDIR(item.found.mode)) or (item.entry and item.entry.type == "dir"):
+                continue
+            if item.entry or not state.bases:
+                # A session with no bases, as 0.1.0 stored it, names a deleted folder but not its files.
                 for child in self._below(item):
                     items.setdefault(child.path, child)
+            elif any(f"{item.path}/{name}" not in items for name in self.listing(item.path)):
+                self.kept_folders.add(item.path)
         return items
+
+    def side_files(self, item: TargetItem, state: State) -> tuple[TargetItem, ...]:
+        """What would be the log and journal of a database at this path, less any that the state holds."""
+        sizes = (item.entry.size if item.entry else 0, item.found.size if item.found else 0)
+        if not any(size and size % _SMALLEST_PAGE == 0 for size in sizes):
+            return ()
+        sides = (
+            TargetItem(item.path + end, item.stored + end, None, self.look(item.path + end)[1])
+            for end in SIDE_ENDINGS
+        )
+        return tuple(s for s in sides if s.found and S_ISREG(s.found.mode) and s.stored not in state.files)
 
     def look(self, path: str) -> tuple[str, Stat | None]:
         """The path with the links in its parents followed, and what is there."""
@@ -136,7 +173,6 @@ class TargetScan:
             item = pending.pop()
             if item.found and S_ISDIR(item.found.mode):
                 for name, found in self.listing(item.path).items():
-                    pending.append(
-                        TargetItem(f"{item.path}/{name}", f"{item.stored}/{escape(name)}", None, found)
-                    )
+                    path, stored = f"{item.path}/{name}", f"{item.stored}/{escape(name)}"
+                    pending.append(TargetItem(path, stored, None, found, optional=not top.entry))
                     yield pending[-1]

@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from agentstated.agents.claude.paths import absolute
 from agentstated.errors import UsageError
+from agentstated.paths import absolute
 
 _NUMBER = re.compile(r"[0-9]{1,9}")
 _PASSWD = re.compile(r"(?m)^([^:\n]*):[^:\n]*:([0-9]{1,9}):([0-9]{1,9}):[^:\n]*:([^:\n]*)")

@@ -1,101 +1,163 @@
 """A plan as the steps that a filesystem takes: their order, owners, modes, times and bytes."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
-from stat import S_IMODE, S_ISDIR, S_ISVTX
+from stat import S_IMODE, S_ISDIR, S_ISGID, S_ISUID, S_ISVTX
 
+from msgspec.structs import replace
+
+from agentstated.agents.base import Agent
 from agentstated.archive.content import packing_order
 from agentstated.archive.layout import Layout, unescape
 from agentstated.archive.parallel import begun
 from agentstated.archive.records import Piece
-from agentstated.archive.session import Session, transcript_path
+from agentstated.archive.session import Session
 from agentstated.archive.state import State
-from agentstated.fs.base import Write
-from agentstated.fs.write_steps import SAFE_MODE
+from agentstated.fs.base import Filesystem, Write
+from agentstated.fs.write_steps import safe_mode
 from agentstated.paths import parents, within
+from agentstated.redact.unsealer import Unsealer
+from agentstated.restore.options import RestoreOptions
 from agentstated.restore.plan import Plan, obstacle
-from agentstated.restore.target import TargetItem, TargetScan
+from agentstated.restore.target import TargetScan, is_agent_file, on_host
 from agentstated.runtimes.container import Container
 
 # Called with the bytes written so far, and their total.
 Progress = Callable[[int, int], None]
 
-_CLAUDES = ("project", "memory", "config", "scratch", "temp")
 _REPORT_EVERY = 1 << 20
 # Docker's archive calls keep whole seconds.
 _TICK_NS = 10**9
 
 
-def is_claudes(item: TargetItem) -> bool:
-    """Whether it lies in the folders that the CLI sweeps by age."""
-    return item.stored.startswith(_CLAUDES)
+is_claudes = is_agent_file
+__all__ = ["Progress", "file_steps", "folder_steps", "hard_links", "inexact", "is_claudes", "on_host"]
 
 
-def on_host(container: Container, path: str) -> bool:
-    mount = container.mount_of(path)
-    return mount is not None and mount.type == "bind"
-
-
-def folder_steps(plan: Plan, survey: TargetScan, container: Container, layout: Layout) -> list[Write]:
-    """The folders that the agent must own, or that the CLI insists on."""
+def folder_steps(
+    plan: Plan, scan: TargetScan, container: Container, layout: Layout, options: RestoreOptions
+) -> list[Write]:
+    """For folders that no entry creates: the stored modes, and the owners that the agent needs."""
     uid, gid = layout.uid, layout.gid
-    own = {name: survey.real(folder) for name, folder in layout.anchors.items() if folder}
+    own = {name: scan.real(folder) for name, folder in layout.anchors.items() if folder}
     written = {item.path.rpartition("/")[0] for item in plan.writes}
     used = {folder for parent in written for folder in parents(f"{parent}/")}
     modes = {i.path: i.entry.mode for i in plan.unchanged if i.entry and i.entry.type == "dir"}
     roots = [folder for name, folder in own.items() if name != "home" and folder != "/"]
+    # The host's own folders keep their modes.
+    lent = {mount.path for mount in container.mounts if mount.type == "bind"}
+    if options.here:
+        lent.add(scan.real(options.workdir))
     steps = []
     for folder in sorted(used | modes.keys()):
-        found = survey.look(folder)[1]
+        found = scan.look(folder)[1]
         if (found and not S_ISDIR(found.mode)) or obstacle(container, folder):
             continue
         if folder == own.get("temp"):
+            # Others may share its parent, so the agent refuses it unless it is private.
             if not found or (found.uid, S_IMODE(found.mode)) != (uid, 0o700):
                 steps.append(Write(folder, "dir", uid, gid, 0o700))
         elif not found:
             if folder == "/tmp":
                 steps.append(Write(folder, "dir", 0, 0, 0o1777))
-        elif not (found.mode & S_ISVTX or on_host(container, folder)):
-            mode = modes.get(folder, found.mode) & SAFE_MODE
+        elif folder not in lent:
             is_own = folder == own.get("home") or any(within(folder, root) for root in roots)
-            foreign = bool(container.created_ns and uid and found.uid != uid)
-            if is_own and (foreign or mode != found.mode & SAFE_MODE):
-                steps.append(Write(folder, "dir", uid, gid, mode))
+            is_shared = found.mode & S_ISVTX or on_host(container, folder)
+            owner = (uid, gid) if is_own and uid and not is_shared else (found.uid, found.gid)
+            mode = safe_mode(modes.get(folder, found.mode), True)
+            if (owner[0], mode) != (found.uid, safe_mode(found.mode, True)):
+                steps.append(Write(folder, "dir", *owner, mode))
     return steps
 
 
+def hard_links(plan: Plan, container: Container) -> dict[str, str]:
+    """For each file that is to be written as a hard link, the file that it links to."""
+    firsts: dict[tuple[object, ...], str] = {}
+    links = {}
+    for item in plan.writes:
+        if item.entry and item.entry.hard_link:
+            # Names of one inode that were read at different moments may hold different bytes.
+            inode = (item.entry.hard_link, item.entry.pieces, container.mount_of(item.path))
+            if (first := firsts.setdefault(inode, item.path)) != item.path:
+                links[item.path] = first
+    return links
+
+
 def file_steps(
-    plan: Plan, session: Session, state: State, layout: Layout, touched_ns: int, progress: Progress | None
+    plan: Plan,
+    links: Mapping[str, str],
+    session: Session,
+    state: State,
+    layout: Layout,
+    agent: Agent,
+    unsealer: Unsealer,
+    touched_ns: int,
+    progress: Progress | None,
 ) -> Iterator[Write]:
     """Fetching begins at once."""
     uid, gid, places = layout.uid, layout.gid, state.places
-    transcript, temp = transcript_path(session.id), layout.anchors.get("temp")
+    main, temp = state.main, layout.anchors.get("temp")
     writes = [(item, item.entry) for item in plan.writes if item.entry]
     folders = sorted((pair for pair in writes if pair[1].type == "dir"), key=lambda pair: pair[0].path)
     # The daemon notices a session by its transcript, so that comes last.
     files = sorted(
-        (pair for pair in writes if pair[1].type != "dir"),
-        key=lambda pair: (pair[0].stored == transcript, packing_order(pair[1], places)),
+        (pair for pair in writes if pair[1].type != "dir" and pair[0].path not in links),
+        key=lambda pair: (pair[0].stored == main, packing_order(pair[1], places)),
     )
-    ages = sorted({entry.mtime_ns for item, entry in writes if is_claudes(item)}, reverse=True)
+    other_names: dict[str, list[str]] = {}
+    for path, first in links.items():
+        other_names.setdefault(first, []).append(path)
+    swept = {item.path: entry.mtime_ns for item, entry in writes if agent.is_swept(item.stored)}
     now = touched_ns or time.time_ns()
-    fresh = {mtime: now - rank * _TICK_NS for rank, mtime in enumerate(ages)}
+    fresh = {
+        mtime: now - rank * _TICK_NS for rank, mtime in enumerate(sorted({*swept.values()}, reverse=True))
+    }
     stream = _Stream(session, state, [piece for _, entry in files for piece in entry.pieces], progress)
 
     def steps() -> Iterator[Write]:
         start = 0
         for item, entry in chain(folders, files):
-            mtime = fresh[entry.mtime_ns] if is_claudes(item) else max(0, min(entry.mtime_ns, 2**62))
-            mode = 0o700 if item.path == temp else entry.mode & SAFE_MODE
+            path = item.path
+            mtime = fresh[entry.mtime_ns] if path in swept else max(0, min(entry.mtime_ns, 2**62))
+            mode = 0o700 if path == temp else entry.mode
             count = 0 if entry.type == "dir" else len(entry.pieces)
-            content = stream.take(start, count) if item.data is None else (item.data,)
-            yield Write(
-                item.path, entry.type, uid, gid, mode, mtime, entry.size, content, unescape(entry.target)
-            )
+            content: Iterable[bytes] = stream.take(start, count)
+            if item.data is not None:
+                content = (item.data,)
+            elif entry.masked:
+                content = unsealer.content(entry, content)
+            target = entry.target and unescape(entry.target)
+            step = Write(path, entry.type, uid, gid, mode, mtime, entry.size, content, target, entry.sparse)
+            yield step
+            for other in other_names.get(path, ()):
+                yield replace(step, path=other, content=(), same_as=path)
             start += count
 
     return steps()
+
+
+def inexact(plan: Plan, container: Container, fs: Filesystem) -> dict[str, str]:
+    """After the writes: the files that arrived without their holes, hard links or special mode bits."""
+    found = {}
+    firsts: dict[str, tuple[str, object]] = {}
+    for item in plan.writes:
+        entry, path = item.entry, item.path
+        if not entry or entry.type != "file" or path in plan.failed:
+            continue
+        if entry.mode & (S_ISUID | S_ISGID):
+            found[path] = "its setuid and setgid bits are dropped"
+        if (entry.sparse or entry.hard_link) and (stat := fs.stat(path)):
+            if entry.sparse and not stat.sparse:
+                found[path] = (
+                    "its holes are filled with zeros; direct access to a running container keeps them"
+                )
+            if entry.hard_link:
+                inode = (container.mount_of(path), stat.inode)
+                first, its_inode = firsts.setdefault(entry.hard_link, (path, inode))
+                if inode != its_inode:
+                    found[path] = f"it is a copy of {first}, not a hard link to it"
+    return dict(sorted(found.items()))
 
 
 class _Stream:

@@ -93,7 +93,7 @@ def test_a_version_from_history_or_another_branch_is_replaced(stored, restore, r
     aside = stored.writer.id
     stored.begin(fork)
     stored.commit({"work/a": b"last"})
-    stored.commit({"work/b": b"last"})
+    stored.commit({"work/b": b"last", stored.transcript: b"{}\n"}, Summary(spoken=time.time()))
     paths = [stored.plant(root, "work/a", b"first"), stored.plant(root, "work/b", b"aside")]
     assert restore()["other_branches"] == [aside]
     assert [path.read_bytes() for path in paths] == [b"last", b"last"]

@@ -91,7 +91,7 @@ def test_a_repository_from_the_image(cli, start, capture):
         cli.ok("restore", ID, boxes[1])
         assert boxes[1].sh(VIEW) == view
         done = cli("restore", ID, start())
-        assert done.returncode == Exit.PARTIAL and "Incomplete git repositories" in done.stdout
+        assert done.returncode == Exit.PARTIAL and "broken git repository" in done.stdout
     finally:
         docker("rm", "--force", *(box.id for box in boxes))
         docker("rmi", image, check=False)

@@ -1,5 +1,6 @@
 import pytest
 
+from agentstated.agents.registry import agent_named
 from agentstated.archive.layout import Layout
 from agentstated.archive.records import Provenance
 from agentstated.restore import relocation
@@ -27,9 +28,10 @@ def moved(passwd=PASSWD, has_work=True, **fields):
     container = Container("id", "name", Workspace("w", "name"), **described)
     target = relocation.Placement(container, Accounts(passwd), has_home=True, has_work=has_work)
     source = Provenance("host", "w", image="image", workdir="/w")
-    account, kept = relocation.agent(OLD, source, target, RestoreOptions())
+    account, same_user = relocation.find_account(OLD, source, target, RestoreOptions())
     work = relocation.working_directory(OLD, source, target, account.home)
-    return relocation.relocated(OLD, target, account, kept, work, "")
+    new = Layout("", work=work, home=account.home, uid=account.uid, gid=account.gid)
+    return agent_named("").relocate(OLD, new, container.env, same_user)
 
 
 @pytest.mark.parametrize("fields", [{}, {"user": "root"}, {"env": {"HOME": "/root"}}, {"image": "rebuilt"}])

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
-from agentstated.agents.claude import locations, processes, resume, thinking
+from agentstated.agents.claude import locations, processes, resume, steps, thinking
+from agentstated.agents.steps import Step
 from agentstated.archive.layout import Layout
 from agentstated.archive.records import Kind
 from agentstated.fs.base import Filesystem
@@ -47,6 +48,9 @@ class ClaudeCode:
             return "transcript"
         is_output = kind == "scratchpad" or (kind == "transcript" and locations.is_output(path))
         return "output" if is_output else "plain"
+
+    def steps(self, line: bytes) -> Iterable[Step]:
+        return steps.steps(line)
 
     def signed_spans(self, line: bytes) -> Sequence[tuple[int, int]]:
         return thinking.signed_spans(line)

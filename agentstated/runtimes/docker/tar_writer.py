@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from agentstated.fs.base import Stat, Write
 from agentstated.fs.symlinks import follow, join, split
-from agentstated.fs.write_steps import PARENT_MODE, SAFE_MODE, TEMPORARY_PREFIX, ContentError, cause, pieces
+from agentstated.fs.write_steps import PARENT_MODE, TEMPORARY_PREFIX, ContentError, cause, pieces, safe_mode
 from agentstated.runtimes.container import Container
 
 TYPES = {"file": tarfile.REGTYPE, "dir": tarfile.DIRTYPE, "link": tarfile.SYMTYPE}
@@ -46,6 +46,8 @@ class TarWriter:
         self._files = ExitStack()
         self._archives: dict[str, tuple[IO[bytes], list[str]]] = {}
         self._staged: dict[str, Write] = {}
+        # By a step's path, the archive that holds its file and the name there, for hard links to it.
+        self._members: dict[str, tuple[str, str]] = {}
         self._fresh: set[str] = set()
         self._staging = TEMPORARY_PREFIX + os.urandom(8).hex()
         # By folder, the steps whose files wait to be moved into it.
@@ -142,14 +144,20 @@ class TarWriter:
             self._archives[base] = self._files.enter_context(tempfile.TemporaryFile()), []  # noqa: SIM115
         archive, paths = self._archives[base]
         member = tarfile.TarInfo(path[len(base) :].lstrip("/") or ".")
-        member.type, member.mode, member.linkname = TYPES[step.type], step.mode & SAFE_MODE, step.target
+        member.type, member.linkname = TYPES[step.type], step.target
+        member.mode = safe_mode(step.mode, step.type == "dir")
+        if step.same_as:
+            first_base, member.linkname = self._members.get(step.same_as, (None, ""))
+            if first_base != base:
+                raise OSError(errno.ENOENT, f"it is a hard link to {step.same_as}, which was not written")
+            member.type = tarfile.LNKTYPE
         member.uid, member.gid = step.uid, step.gid
         member.mtime = (step.mtime_ns or time.time_ns()) // 10**9
         start = archive.tell()
         try:
             # The size is known only afterwards, and in this format it does not change the header's length.
             body = start + archive.write(member.tobuf(tarfile.GNU_FORMAT))
-            if step.type == "file":
+            if member.isreg():
                 archive.writelines(pieces(step))
                 member.size = archive.tell() - body
                 archive.write(bytes(-member.size % tarfile.BLOCKSIZE))
@@ -161,6 +169,8 @@ class TarWriter:
         finally:
             archive.seek(0, os.SEEK_END)
         paths.append(step.path)
+        if member.isreg():
+            self._members[step.path] = base, member.name
         self._staged[path] = replace(step, content=())
 
     def _send(self) -> None:
@@ -175,6 +185,7 @@ class TarWriter:
         self._move_in()
         self._archives, self._staged, self._fresh, self._replacing = {}, {}, set(), {}
         self._visits.clear()
+        self._members.clear()
         self._destination.forget()
 
     def _move_in(self) -> None:

@@ -1,0 +1,63 @@
+"""The prompts, tool calls and results in a transcript, read without their text."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+
+import msgspec
+from msgspec import Struct
+
+from agentstated.agents.claude.decoding import decode
+from agentstated.agents.steps import Step
+
+
+class _Block(Struct, gc=False):
+    type: object = None
+    id: object = None
+    name: object = None
+    tool_use_id: object = None
+
+
+class _Message(Struct, gc=False):
+    content: str | list[_Block] = ""
+
+
+class _Entry(Struct, rename="camel", gc=False):
+    type: object = None
+    timestamp: object = None
+    message: _Message | None = None
+    tool_use_result: msgspec.Raw = msgspec.Raw(b"null")
+
+
+class _Result(Struct, rename="camel", gc=False):
+    agent_id: object = None
+
+
+_ENTRY = msgspec.json.Decoder(_Entry)
+_RESULT = msgspec.json.Decoder(_Result)
+
+
+def steps(line: bytes) -> Iterator[Step]:
+    entry = decode(_ENTRY, line)
+    if entry is None or entry.message is None or entry.type not in ("user", "assistant"):
+        return
+    time, content = _time(entry.timestamp), entry.message.content
+    found = False
+    for block in () if isinstance(content, str) else content:
+        if block.type == "tool_use" and isinstance(block.id, str):
+            found = True
+            yield Step("call", time, block.id, tool=str(block.name)[:100])
+        elif block.type == "tool_result" and isinstance(block.tool_use_id, str):
+            found = True
+            result = decode(_RESULT, entry.tool_use_result) if b'"agentId"' in line else None
+            started = f"agent-{result.agent_id}.jsonl" if result and result.agent_id else ""
+            yield Step("result", time, block.tool_use_id, subagent=started)
+    if not found:
+        yield Step("prompt" if entry.type == "user" else "reply", time)
+
+
+def _time(value: object) -> float | None:
+    with suppress(ValueError, OverflowError):
+        moment = datetime.fromisoformat(str(value))
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return None

@@ -1,0 +1,134 @@
+"""What `restore` and `rewind` share: opening the target, and printing the report."""
+
+import os
+import shlex
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from agentstated import config
+from agentstated.agents.registry import agent_named
+from agentstated.archive.layout import unescape
+from agentstated.cli import terminal
+from agentstated.errors import Exit, RefusedError
+from agentstated.fs.base import Filesystem
+from agentstated.fs.local import LocalFilesystem
+from agentstated.restore.report import LISTED, partial_line, report_lines
+from agentstated.restore.restorer import Image, RestoreOptions, RestoreReport
+from agentstated.runtimes.container import Container
+from agentstated.runtimes.folder import folder_container
+from agentstated.settings import Settings
+from agentstated.units import format_size
+
+
+@dataclass(frozen=True)
+class Opened:
+    container: Container
+    fs: Filesystem
+    options: RestoreOptions
+    image: Image = lambda: None
+
+
+class Target:
+    """A container, the folder of `--to`, or this host. Nothing is touched before `open`."""
+
+    def __init__(self, args: Namespace, settings: Settings) -> None:
+        self._args, self._settings, self._host = args, settings, config.host_id(settings)
+        # The only workspace whose sessions it may be given, if any.
+        self.workspace: str | None = args.workspace
+        if args.container:
+            from agentstated.runtimes.factory import open_runtime
+
+            self._runtime = open_runtime(self._host)
+            self._container = self._runtime.inspect(args.container)
+            if (own := self._container.workspace).origin == "label":
+                if self.workspace not in (None, own.name):
+                    raise RefusedError(
+                        f"{self._container.name} is labelled with workspace {own.name}, not {self.workspace}"
+                    )
+                self.workspace = own.name
+
+    @contextmanager
+    def open(self, options: RestoreOptions) -> Iterator[Opened]:
+        args = self._args
+        if args.container:
+            with self._runtime.attach(self._container, self._settings.access) as access:
+                access.found_state()
+                yield Opened(access.container, access.filesystem, options, access.image)
+        elif args.here:
+            user, home = f"{os.geteuid()}:{os.getegid()}", os.path.realpath(os.path.expanduser("~"))
+            options = replace(options, here=True, workdir=os.getcwd(), user=user, home=home)
+            with LocalFilesystem.of_folder("/") as fs:
+                yield Opened(folder_container("/", None, self._host), fs, options)
+        elif options.dry_run and not os.path.lexists(args.to):
+            from tempfile import TemporaryDirectory
+
+            with TemporaryDirectory() as empty, LocalFilesystem.of_folder(empty) as fs:
+                yield Opened(folder_container(args.to, args.workspace, self._host), fs, options)
+        else:
+            if not os.path.lexists(args.to):
+                os.makedirs(args.to)
+            with LocalFilesystem.of_folder(args.to) as fs:
+                yield Opened(folder_container(args.to, args.workspace, self._host), fs, options)
+
+
+def print_report(report: RestoreReport, args: Namespace, container: Container, heading: str) -> int:
+    """Returns the exit code. `heading` says what was done, and is followed by the session's id."""
+    resume = _resume_command(report, container, here=args.here) if report.resumable else None
+    undo = _undo_command(report, args) if report.saved_branch else None
+    if args.json:
+        terminal.print_json(
+            msgspec.structs.asdict(report) | {"partial": report.partial, "resume": resume, "undo": undo}
+        )
+    else:
+        lines = []
+        if args.dry_run:
+            lines += [f"would write: {path}" for path in report.written]
+            lines += [f"would delete: {path}" for path in report.deleted]
+            lines += [f"would save and replace: {path}" for path in report.forced]
+        lines.append(
+            f"{heading} session {report.session} at checkpoint {report.checkpoint}: "
+            f"{len(report.written):,} written ({format_size(report.size)}), "
+            f"{len(report.deleted):,} deleted, {report.unchanged:,} already there."
+        )
+        lines += report_lines(report, limit=None if args.dry_run else LISTED)
+        if report.conflicts and not args.force:
+            lines.append("--force saves conflicting files, and then replaces them.")
+        if undo:
+            lines.append(f"What was replaced is saved. To undo: {undo}")
+        if resume and not report.dry_run:
+            lines.append(f"To resume: {resume}")
+        for line in lines:
+            print(terminal.safe(line))
+    if report.partial:
+        terminal.warn(partial_line(report))
+    return Exit.PARTIAL if report.partial else Exit.OK
+
+
+def _undo_command(report: RestoreReport, args: Namespace) -> str:
+    where = [args.container] if args.container else ["--here"] if args.here else ["--to", args.to, "--unseal"]
+    words = ["agentstated", "restore", report.session, *where, "--branch", report.saved_branch, "--force"]
+    words += (f"--{name.replace('_', '-')}={value}" for name, value in args.overrides.items())
+    return shlex.join([*words, *([f"--config={args.config}"] if args.config else [])])
+
+
+def _resume_command(report: RestoreReport, container: Container, *, here: bool) -> str:
+    layout, agent = report.layout, agent_named(report.agent)
+    work, home = unescape(layout.work) or "/", unescape(layout.home)
+    if container.is_folder and not here:
+        # The home and the other paths lie under the folder.
+        root = container.name.rstrip("/")
+        work, layout = root + work, msgspec.structs.replace(layout, config=root + layout.config)
+    argv, variables = agent.resume_command(report.session, layout)
+    if container.is_folder:
+        assignments = (f"{name}={shlex.quote(value)}" for name, value in variables.items())
+        return " ".join([f"cd {shlex.quote(work)} &&", *assignments, shlex.join(argv)])
+    flags = ["-it", "-u", str(layout.uid), "-w", work, *(("-e", f"HOME={home}") if home else ())]
+    for name, value in variables.items():
+        if container.env.get(name) != value:
+            flags += ["-e", f"{name}={value}"]
+    command = shlex.join(["docker", "exec", *flags, container.name, *argv])
+    return command if container.is_live else f"docker start {container.name} && {command}"
