@@ -4,6 +4,7 @@ Podman reads its own event log a few times a second, so `create` often comes aft
 it makes a folder for each container in its storage first, and inotify reports that at once.
 """
 
+import errno
 import os
 import re
 import time
@@ -11,8 +12,14 @@ from collections.abc import Iterator
 from functools import partial
 from queue import SimpleQueue
 
-from watchdog.events import DirCreatedEvent, FileSystemEvent, FileSystemEventHandler
-from watchdog.observers import Observer
+from watchdog.observers.inotify_c import (
+    CallbackId,
+    InotifyConstants,
+    InotifyEvent,
+    InotifyFD,
+    Mask,
+    WatchDescriptor,
+)
 
 from agentstated.background import aside
 from agentstated.logs import log
@@ -35,20 +42,37 @@ def with_early_creations(api: Api, events: Events, label: str | None) -> Events:
         return events
 
 
-class EarlyCreations(FileSystemEventHandler):
+class EarlyCreations:
     """The engine's events, with `CREATING` for each new folder, and then `CREATED` or `DISMISSED` once."""
 
     def __init__(self, api: Api, events: Events, label: str | None, folder: str) -> None:
         self._api, self._events, self._label = api, events, label
         # Each event, and whether it is the engine's own. None follows the engine's last.
         self._queue: SimpleQueue[tuple[Event, bool] | None] = SimpleQueue()
-        self._observer = Observer()
-        self._observer.schedule(self, folder, event_filter=[DirCreatedEvent])
-        self._observer.start()
+        # watchdog's Observer holds events back for half a second after a rename, and Podman makes many.
+        # The instance that capture shares may have a container's burst of events to get through first.
+        self._inotify = InotifyFD()
+        self._inotify.start()
+        try:
+            mask = Mask(InotifyConstants.IN_CREATE)
+            if self._inotify.add_callback(os.fsencode(folder), mask, self, CallbackId(id(self))) < 0:
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        except OSError:
+            self._inotify.stop()
+            raise
 
-    def on_created(self, event: FileSystemEvent) -> None:
-        if re.fullmatch("[0-9a-f]{64}", container := os.path.basename(os.fsdecode(event.src_path))):
+    def on_event(self, event: InotifyEvent) -> None:
+        if re.fullmatch("[0-9a-f]{64}", container := os.fsdecode(event.name)):
             self._queue.put((Event(container, EventKind.CREATING), False))
+
+    def on_watch_deleted(self, wd: WatchDescriptor) -> None:
+        """Podman's storage was reset. Ending the events has the caller subscribe again."""
+        self._events.close()
+
+    def on_queue_overflow(self) -> None:
+        """The engine's own events still come, and a start that is late for this is reported."""
+
+    on_events_lost = on_queue_overflow
 
     def __iter__(self) -> Iterator[Event]:
         relay = aside(self._relay)
@@ -72,7 +96,7 @@ class EarlyCreations(FileSystemEventHandler):
         relay.result()
 
     def close(self) -> None:
-        self._observer.stop()
+        self._inotify.stop()
         self._events.close()
 
     def _relay(self) -> None:

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from subprocess import PIPE
 
 from agentstated.errors import Error
 from agentstated.runtimes.container import Container
@@ -29,6 +30,7 @@ _SCAN_EVERY, _SCAN_IDLY_EVERY, _SOON = 0.002, 0.01, 20.0
 # A runtime puts the first process into the container's cgroup well within this time of forking it.
 _JOINS_WITHIN = 5.0
 _CHECK_EVERY = 0.05
+_STARTS_WITHIN = 10.0
 
 
 class SignalFreezer:
@@ -47,8 +49,8 @@ class SignalFreezer:
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
         if not out_of_reach(None):
-            # Python takes longer to start than a container does.
-            self._running()
+            # Python takes longer to start than a container does, so it is started now, and waited for.
+            select.select([self._running().stdout], [], [], _STARTS_WITHIN)
 
     def expect(self, container: str) -> None:
         if not self._out_of_reach(None):
@@ -97,7 +99,7 @@ class SignalFreezer:
             module = ["-P", "-m", "agentstated.runtimes.thaw"]
             command = [sys.executable, *module, "--supervise", self._state_dir, str(self._deadline)]
             # In a session of its own, it outlives a signal to the daemon's process group.
-            self._process = subprocess.Popen(command, 0, stdin=subprocess.PIPE, start_new_session=True)
+            self._process = subprocess.Popen(command, 0, stdin=PIPE, stdout=PIPE, start_new_session=True)
         return self._process
 
 
@@ -123,6 +125,8 @@ class _Supervisor:
         pending = b""
         # Later scans then have only new processes to look at.
         self._scanner.scan(-_JOINS_WITHIN, 0)
+        # The end of its output tells the daemon that it is ready.
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         try:
             while True:
                 if select.select([orders], [], [], self._pause())[0]:
