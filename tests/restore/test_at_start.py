@@ -55,6 +55,13 @@ def children(pid):
     return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
 
 
+def helper_of(running):
+    """The process beside the daemon that freezes and thaws."""
+    tasks = Path(f"/proc/{running.pid}/task").glob("*/children")
+    (helper,) = {int(pid) for task in tasks for pid in task.read_text().split()}
+    return helper
+
+
 def frozen(pid):
     return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
 
@@ -97,6 +104,36 @@ def test_exec_works_while_it_is_frozen_with_its_children_and_they_all_go_on(
     wire.down()
     wire.up()
     assert (box.wait(), box.logs()) == (0, "went on\n")
+
+
+def test_the_first_instruction_finds_the_files_however_it_is_started(daemon, containers, session):
+    require_root()
+    look = {"labels": LATEST, "command": ["test", "-e", "a"]}
+    before_the_daemon = containers.create(**look)
+    running = daemon()
+    boxes = [containers.run(flag, **look) for flag in ("--tty", "--init", "--ipc=none")]
+    assert [(box.wait(), box.logs()) for box in (*boxes, before_the_daemon.start())] == [(0, "")] * 4
+    assert notices(running) == ""
+
+
+def test_a_session_that_began_blank_after_a_late_freeze_is_not_the_latest(
+    cli, daemon, containers, session, until
+):
+    require_root()
+    running = daemon()
+    os.kill(helper := helper_of(running), signal.SIGSTOP)
+    try:
+        line = json.dumps({"type": "user", "cwd": "/workspaces/demo", "message": {"content": "from nothing"}})
+        begin = f"mkdir -p {PROJECT}; echo '{line}' > {PROJECT}/blank.jsonl"
+        box = containers.run(labels=LATEST, command=f"{WAIT}; {begin}; cat {MARKER}")
+        assert box.wait() == 0
+    finally:
+        os.kill(helper, signal.SIGCONT)
+    assert '"late": true' in box.logs() and "agentstated: the restore came late" in box.logs()
+    assert "came late" in notices(running)
+    until(lambda: Stored.find(cli, "blank"))
+    after = containers.run(labels=LATEST)
+    assert [each["id"] for each in marker(after, until)["sessions"]] == [session.id]
 
 
 def test_a_failed_restore_stops_the_container_and_says_why(cli, daemon, containers, session, access):
@@ -144,7 +181,7 @@ def test_the_api_leaves_a_restart_policy_intact(cli, daemon, containers, session
     assert "not held" in notices(running)
 
 
-def test_the_guard_thaws_when_the_daemon_is_killed(hanging, containers, until, access):
+def test_the_helper_thaws_when_the_daemon_is_killed(hanging, containers, until, access):
     running = hanging(deadline=600)
     box = containers.run("--init", labels=LATEST, command=IDLE)
     first = box.pid
@@ -154,7 +191,7 @@ def test_the_guard_thaws_when_the_daemon_is_killed(hanging, containers, until, a
     box.docker("stop", "--time", "600", timeout=60)
 
 
-def test_the_guard_thaws_when_the_daemon_hangs(hanging, containers, until):
+def test_the_helper_thaws_when_the_daemon_hangs(hanging, containers, until):
     running = hanging(deadline=2, on_failure="continue")
     box = containers.run(labels=LATEST, command=IDLE)
     first = box.pid
@@ -165,14 +202,12 @@ def test_the_guard_thaws_when_the_daemon_hangs(hanging, containers, until):
 
 
 @pytest.mark.parametrize("by", ["ExecStopPost", "the next daemon"])
-def test_what_outlives_daemon_and_guard_is_thawed(cli, hanging, daemon, wire, containers, until, by):
+def test_what_outlives_daemon_and_helper_is_thawed(cli, hanging, daemon, wire, containers, until, by):
     running = hanging(deadline=600)
     box = containers.run(labels=LATEST, command=f"{WAIT}; cat {MARKER}")
     first = box.pid
     until(lambda: frozen(first))
-    tasks = Path(f"/proc/{running.pid}/task").glob("*/children")
-    (guard,) = {int(pid) for task in tasks for pid in task.read_text().split()}
-    os.kill(guard, signal.SIGKILL)
+    os.kill(helper_of(running), signal.SIGKILL)
     running.kill()
     assert frozen(first)
     if by == "ExecStopPost":

@@ -50,7 +50,9 @@ class SignalFreezer:
         self._lock = threading.Lock()
         if not out_of_reach(None):
             # Python takes longer to start than a container does, so it is started now, and waited for.
-            select.select([self._running().stdout], [], [], _STARTS_WITHIN)
+            output = self._running().stdout
+            assert output
+            select.select([output], [], [], _STARTS_WITHIN)
 
     def expect(self, container: str) -> None:
         if not self._out_of_reach(None):
@@ -125,9 +127,8 @@ class _Supervisor:
         pending = b""
         # Later scans then have only new processes to look at.
         self._scanner.scan(-_JOINS_WITHIN, 0)
-        # The end of its output tells the daemon that it is ready.
-        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         try:
+            print("ready", flush=True)
             while True:
                 if select.select([orders], [], [], self._pause())[0]:
                     if not (data := os.read(orders, 1 << 16)):
