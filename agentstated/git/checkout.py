@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -13,9 +14,17 @@ from agentstated.git.attributes import lfs_pointer
 from agentstated.git.config import MAX_CONFIG, Config
 from agentstated.git.history import History
 from agentstated.git.ignores import Ignores
-from agentstated.git.index import Index, is_sparse_folder
+from agentstated.git.index import Index, IndexEntry
 from agentstated.git.objects import SUBMODULE, GitObjects
-from agentstated.git.parsing import UnreadableError, first_line, object_id, parsing, pointed, read_whole
+from agentstated.git.parsing import (
+    Budget,
+    UnreadableError,
+    first_line,
+    object_id,
+    parsing,
+    pointed,
+    read_whole,
+)
 from agentstated.git.refs import Refs
 from agentstated.git.snapshot import Snapshot
 from agentstated.paths import within
@@ -29,7 +38,8 @@ _UNNEEDED = re.compile(
 )
 # In a git folder, the files that no cached answer rests on.
 _INCIDENTAL = re.compile(r"objects/[0-9a-f]{2}(?:/|$)|hooks/|logs/(?!refs/stash)|COMMIT_EDITMSG$")
-_IN_PROGRESS = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD")
+# The most that is copied out of packs, in objects and in bytes.
+_MAX_COPIES, _MAX_COPIED = 5000, 16 << 20
 
 
 def is_lock(path: str) -> bool:
@@ -43,6 +53,7 @@ class Checkout:
     def __init__(self, fs: Filesystem, top: str, git_dir: str, home: str = "") -> None:
         """`home` is that of the user whose own ignore rules apply."""
         self._fs, self._home = fs, home
+        self._uses_copies = False
         self.top, self.git_dir = top, git_dir
         self.common = pointed(fs, git_dir, first_line(fs, f"{git_dir}/commondir")) or git_dir
         self.folders: tuple[str, ...] = tuple(dict.fromkeys((git_dir, self.common)))
@@ -116,7 +127,7 @@ class Checkout:
         """The tops of the repository's linked work trees, where they exist."""
         tops = []
         with suppress(UnreadableError):
-            for git_dir in self._linked_git_dirs():
+            for git_dir in self.linked_git_dirs():
                 marker = pointed(self._fs, git_dir, first_line(self._fs, f"{git_dir}/gitdir"))
                 linked = Checkout.at(self._fs, posixpath.dirname(marker)) if marker else None
                 if linked and linked.git_dir == git_dir:
@@ -163,10 +174,23 @@ class Checkout:
         if not inside.startswith(("refs/", "logs/")) and _UNNEEDED.search(inside):
             return False
         if inside.startswith("objects/pack/") and self._unpushed_packs is not None:
-            return posixpath.splitext(path)[0] in self._unpushed_packs
+            pack = posixpath.splitext(path)[0]
+            return pack in self._unpushed_packs and not (self._uses_copies and pack in self._copies)
         if inside.startswith("lfs/objects/") and self._unpushed_lfs is not None:
             return inside in self._unpushed_lfs
         return True
+
+    def loose_copies(self) -> dict[str, bytes]:
+        """By path, loose objects for the few unpushed ones in packs that mostly hold pushed history.
+
+        Once this has been called, `needs` leaves those packs out. The files do not exist in the container.
+        """
+        self._uses_copies = True
+        return {path: data for files in self._copies.values() for path, data in files.items()}
+
+    def staged(self) -> set[str]:
+        """The paths, from the top, that the index adds to HEAD or changes. Raises `UnreadableError`."""
+        return {inside for inside, _ in self._staged_entries()}
 
     def tracks(self, path: str) -> bool:
         """Whether the index has this file, or anything in this folder."""
@@ -224,7 +248,8 @@ class Checkout:
     def _ignores(self) -> Ignores:
         return Ignores(self._fs, self.top, self.common, self._home)
 
-    def _linked_git_dirs(self) -> list[str]:
+    def linked_git_dirs(self) -> list[str]:
+        """Raises `UnreadableError`."""
         with parsing(f"{self.common}/worktrees"):
             entries = self._fs.scan(f"{self.common}/worktrees") or {}
         if len(entries) > _MAX_WORKTREES:
@@ -241,10 +266,10 @@ class Checkout:
         try:
             if not (pushed := self.remote_tips()):
                 return None
-            for git_dir in (self.common, *self._linked_git_dirs()):
+            for git_dir in (self.common, *self.linked_git_dirs()):
                 each = self if git_dir == self.git_dir else Checkout(self._fs, git_dir, git_dir)
                 tips.update(each._tips())
-                staged.update(each._staged())
+                staged.update(each._staged_blobs())
             present = {key for key in tips - pushed if self.objects.has(key)}
             found = history.objects_beyond(present, history.commits_among(pushed)) if present else {}
         except UnreadableError:
@@ -252,31 +277,62 @@ class Checkout:
         return dict.fromkeys(staged, b"blob") | found
 
     def _tips(self) -> Iterator[str]:
-        yield from filter(object_id, self.refs.values().values())
-        yield from filter(
-            object_id, (first_line(self._fs, f"{self.git_dir}/{name}") for name in _IN_PROGRESS)
-        )
+        # ORIG_HEAD only records the past, like a reflog.
+        yield from (key for name, key in self.refs.values().items() if object_id(key) and name != "ORIG_HEAD")
+        yield from filter(object_id, [first_line(self._fs, f"{self.git_dir}/MERGE_HEAD")])
         # Only its reflog holds the older stashes.
         yield from (entry.new for entry in self.refs.logs("refs/stash").get("refs/stash", ()))
 
-    def _staged(self) -> Iterator[str]:
-        """The ids in the index that HEAD does not have at the same path."""
+    def _staged_entries(self) -> Iterator[tuple[str, IndexEntry]]:
+        """The entries of the index that HEAD does not have as they are."""
         if not self.index:
             raise UnreadableError("the index cannot be read")
         committed = self.snapshot(self.head())
         for inside, entry in self.index:
             old = committed.entry(posixpath.join(self.top, inside)) if committed else None
-            if entry.mode != SUBMODULE and not (old and old.id == entry.id):
-                if is_sparse_folder(entry):
-                    raise UnreadableError("a folder outside the sparse checkout has staged changes")
+            if old != (entry.mode, entry.id):
+                yield inside, entry
+
+    def _staged_blobs(self) -> Iterator[str]:
+        for _, entry in self._staged_entries():
+            if S_ISDIR(entry.mode):
+                raise UnreadableError("a folder outside the sparse checkout has staged changes")
+            if entry.mode != SUBMODULE:
                 yield entry.id
 
     @cached_property
-    def _unpushed_packs(self) -> set[str | None] | None:
+    def _unpushed_packs(self) -> dict[str, list[str]] | None:
+        """By pack, without its extension, the unpushed objects that only it holds. None stands for all."""
+        if self._unpushed is None:
+            return None
+        packs: dict[str, list[str]] = {}
         try:
-            return None if self._unpushed is None else set(map(self.objects.pack_of, self._unpushed))
+            for key in self._unpushed:
+                if pack := self.objects.pack_of(key):
+                    packs.setdefault(pack, []).append(key)
         except UnreadableError:
             return None
+        return packs
+
+    @cached_property
+    def _copies(self) -> dict[str, dict[str, bytes]]:
+        """By pack, the loose objects that stand in for it."""
+        copies: dict[str, dict[str, bytes]] = {}
+        count, budget = Budget(_MAX_COPIES, "the copy"), Budget(_MAX_COPIED, "the copy")
+        for pack, keys in (self._unpushed_packs or {}).items():
+            # A pack that is not copied is stored whole.
+            with suppress(UnreadableError):
+                if 2 * len(keys) <= self.objects.count(pack):
+                    count.spend(len(keys))
+                    copies[pack] = dict(self._loose_copy(key, budget) for key in keys)
+        return copies
+
+    def _loose_copy(self, key: str, budget: Budget) -> tuple[str, bytes]:
+        kind, data = self.objects.read(key)
+        budget.spend(len(data))
+        return f"{self.common}/objects/{key[:2]}/{key[2:]}", zlib.compress(
+            b"%s %d\0%s" % (kind, len(data), data)
+        )
 
     @cached_property
     def _unpushed_lfs(self) -> set[str] | None:

@@ -1,12 +1,10 @@
-"""A repository's configuration, and what in a repository makes git run code."""
+"""A repository's configuration."""
 
 import os
 import re
-from collections.abc import Collection, Iterator
-from io import BytesIO
+from collections.abc import Iterator, Mapping
 
 from agentstated.git.parsing import UnreadableError
-from agentstated.paths import parents
 
 MAX_CONFIG = 1 << 20
 _STATEMENT = re.compile(
@@ -16,6 +14,7 @@ _STATEMENT = re.compile(
       (?:=(?P<value>(?:[^"\\\n#;]|\\[\s\S]|"(?:[^"\\\n]|\\[\s\S])*+")*+))? (?![^\n#;]) )""",
     re.VERBOSE | re.ASCII,
 )
+_PLAIN = re.compile(r"[\w/:@.+*~-]+")
 _ESCAPES = {"n": "\n", "t": "\t", "b": "\b", "\n": ""}
 _KNOWN_EXTENSIONS = {
     "objectformat": ("sha1", "sha256"),
@@ -23,29 +22,6 @@ _KNOWN_EXTENSIONS = {
     **dict.fromkeys(("noop", "noop-v1", "partialclone", "preciousobjects"), ()),
     **dict.fromkeys(("relativeworktrees", "worktreeconfig"), ()),
 }
-
-_USER_CONFIG = ("/.gitconfig", "/.config/git/config")
-_RUNS_CODE = re.compile(
-    r"commondir|(?:(?:worktrees|modules)/.+/)?(?:hooks(?:/(?!.*\.sample$).*)?|config(?:\.worktree)?)",
-    re.DOTALL,
-)
-_HARMLESS = {
-    b"core": {
-        b"repositoryformatversion",
-        b"filemode",
-        b"bare",
-        b"logallrefupdates",
-        b"ignorecase",
-        b"symlinks",
-        b"autocrlf",
-    },
-    b"extensions": {b"objectformat", b"refstorage"},
-    b"remote": {b"url", b"fetch"},
-    b"branch": {b"remote", b"merge"},
-    b"user": {b"name", b"email"},
-}
-# `ext::` and its kin name a program.
-_HELPER = re.compile(rb"-|[\w+.-]*::")
 
 
 class Config:
@@ -100,25 +76,22 @@ def _settings(text: str) -> Iterator[tuple[str, str]]:
             yield f"{section}.{found['name'].lower()}", plain
 
 
-def runs_code(path: str, git_folders: Collection[str]) -> bool:
-    if "hooks" not in path and "config" not in path and "commondir" not in path:
-        return False
-    holders = (folder for folder in parents(path) if folder in git_folders)
-    return path.endswith(_USER_CONFIG) or any(_RUNS_CODE.fullmatch(path, len(f) + 1) for f in holders)
+def section_and_name(key: str) -> tuple[str, str]:
+    return key.partition(".")[0], key.rpartition(".")[2]
 
 
-def harmless_config(data: bytes) -> bytes:
-    """The settings that describe a repository, without any that name a program or another file."""
-    from dulwich.config import ConfigFile
+def config_text(values: Mapping[str, list[str]]) -> bytes:
+    """Settings as lines of a config file."""
+    lines, current = [], None
+    for key, listed in values.items():
+        holder, _, name = key.rpartition(".")
+        if holder != current:
+            section, dot, subsection = holder.partition(".")
+            lines.append(f"[{section} {_quoted(subsection)}]" if dot else f"[{section}]")
+            current = holder
+        lines += (f"\t{name} = {value if _PLAIN.fullmatch(value) else _quoted(value)}" for value in listed)
+    return os.fsencode("".join(f"{line}\n" for line in lines))
 
-    kept, output = ConfigFile(), BytesIO()
-    try:
-        config = ConfigFile.from_file(BytesIO(data), expand_includes=False)
-    except ValueError:
-        return b""
-    for section in config.sections():
-        for name, value in config.items(section):
-            if name.lower() in _HARMLESS.get(section[0].lower(), ()) and not _HELPER.match(value):
-                kept.add(section, name, value)
-    kept.write_to_file(output)
-    return output.getvalue()
+
+def _quoted(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'

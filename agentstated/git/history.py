@@ -2,7 +2,7 @@
 
 import heapq
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from stat import S_ISDIR
 
 from agentstated.git.objects import SUBMODULE, Commit, GitObjects, TreeEntry
@@ -41,7 +41,7 @@ class History:
             kind, data = self._objects.read(key)
             self._spend(_STEP)
             yield kind, key
-            key = data[len(b"object ") : len(b"object ") + len(key)].decode("latin-1")
+            key = _tagged(data, key)
 
     def commits_among(self, keys: Iterable[str]) -> set[str]:
         """The commits that the objects are or name, less those that the repository lacks."""
@@ -60,6 +60,9 @@ class History:
             key = heapq.heappop(queue)[2]
             open_tips.discard(key)
             for parent in self.commit(key).parents:
+                if is_known[key] and parent not in is_known and not self._objects.has(parent):
+                    # A restore knows of commits whose history is not at hand.
+                    continue
                 if parent not in is_known or (is_known[key] and not is_known[parent]):
                     is_known[parent] = is_known[key]
                     heapq.heappush(queue, (-self.commit(parent).time, not is_known[key], parent))
@@ -131,21 +134,33 @@ class History:
                     if first or second:
                         pending.append((f"{folder}{name}/", first, second))
 
-    def first_missing(self, tips: Collection[str]) -> str | None:
-        """A commit near the tips, or its tree, that the repository lacks."""
+    def first_missing(
+        self, tips: Collection[str], is_whole: Callable[[str], bool] | None = None
+    ) -> str | None:
+        """A commit near the tips, or its tree, that the repository lacks. It stops at whole commits."""
         pending, seen = deque(tips), set(tips)
         for _ in range(len(tips) + _CHECKED_COMMITS):
             if not pending:
                 break
-            if not self._objects.has(key := pending.popleft()):
+            key = pending.popleft()
+            if is_whole and is_whole(key):
+                continue
+            if not self._objects.has(key):
                 return key
-            commit = self.commit(key)
-            if not self._objects.has(commit.tree):
-                return commit.tree
-            pending += (parent for parent in commit.parents if parent not in seen)
-            seen.update(commit.parents)
+            kind, data = self._objects.read(key)
+            named: tuple[str, ...] = (_tagged(data, key),) if kind == b"tag" else ()
+            if kind == b"commit":
+                _, tree, named = self.commit(key)
+                if not self._objects.has(tree):
+                    return tree
+            pending += (other for other in named if other not in seen)
+            seen.update(named)
         return None
 
     def _spend(self, least: int) -> None:
         self._budget.spend(max(least, self._objects.work - self._work))
         self._work = self._objects.work
+
+
+def _tagged(tag: bytes, key: str) -> str:
+    return tag.removeprefix(b"object ")[: len(key)].decode("latin-1")

@@ -5,7 +5,7 @@ import posixpath
 import struct
 from collections.abc import Iterator
 from functools import lru_cache
-from stat import S_ISDIR
+from itertools import zip_longest
 from typing import NamedTuple
 
 from agentstated.fs.base import Filesystem, Stat
@@ -73,6 +73,11 @@ class Index:
         for folder, packed in self._packed.items():
             for name, at in self._records(packed):
                 yield os.fsdecode(posixpath.join(folder, name)), self._entry(packed, at)
+
+    def same_entries(self, other: "Index") -> bool:
+        """Whether both stage the same, whatever they cache about files."""
+        pairs = zip_longest(self, other)
+        return all(a and b and (a[0], a[1][:4]) == (b[0], b[1][:4]) for a, b in pairs)
 
     def is_fresh(self, entry: IndexEntry, stat: Stat) -> bool:
         """Whether the file is untouched since git hashed it. Only its ctime can show that."""
@@ -176,10 +181,6 @@ class Index:
             self._budget.spend(len(folder) + _FOLDER_OVERHEAD)
             self._folders[folder] = checked_out
             folder = folder.rpartition(b"/")[0]
-
-
-def is_sparse_folder(entry: IndexEntry | None) -> bool:
-    return entry is not None and S_ISDIR(entry.mode)
 
 
 def _bitmap(data: bytes, at: int) -> tuple[bytearray, int]:

@@ -82,6 +82,10 @@ class GitObjects:
             found = self._packed(key)
             return found[0] if found and not self._loose(key) else None
 
+    def count(self, pack: str) -> int:
+        """How many objects a pack that `pack_of` named holds."""
+        return (self._packs or {}).get(pack, (0,))[-1]
+
     def read(self, key: str, limit: int = MAX_OBJECT) -> GitObject:
         with parsing(f"object {key}"):
             try:

@@ -9,7 +9,7 @@ from agentstated.fs.base import Filesystem
 from agentstated.git.parsing import Budget, first_line, object_id, parsing, read_whole
 from agentstated.git.reftable import SYMBOLIC, LogEntry, Table
 
-_MAX_BYTES = 32 << 20
+MAX_REFS_FILE = 32 << 20
 _MAX_MEMORY = 64 << 20
 _ENTRY_OVERHEAD = 200
 # A file costs more to read than a line, so at most about 60,000 refs can be loose.
@@ -20,6 +20,8 @@ _LOGGED = re.compile(
 )
 # A ref's name becomes a path.
 _BAD_NAME = re.compile(r"/\.|//|[\0-\x20]|/$|\.lock$")
+# Beside these, FETCH_HEAD and MERGE_HEAD are lists, and files in either form.
+_ROOT_REFS = ("HEAD", "ORIG_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD", "BISECT_HEAD")
 _OWN = ("refs/bisect/", "refs/worktree/", "refs/rewritten/")
 
 
@@ -29,7 +31,7 @@ def is_shared(name: str) -> bool:
 
 
 def _is_name(name: str) -> bool:
-    return name == "HEAD" or (name.startswith("refs/") and not _BAD_NAME.search(name))
+    return name in _ROOT_REFS or (name.startswith("refs/") and not _BAD_NAME.search(name))
 
 
 class Refs:
@@ -37,6 +39,10 @@ class Refs:
 
     def __init__(self, fs: Filesystem, git_dir: str, common: str, reftable: bool) -> None:
         self._fs, self._git_dir, self._common, self.reftable = fs, git_dir, common, reftable
+
+    def of(self, git_dir: str) -> "Refs":
+        """Those that another work tree of the repository sees."""
+        return Refs(self._fs, git_dir, self._common, self.reftable)
 
     def folder_of(self, name: str) -> str:
         return self._common if is_shared(name) else self._git_dir
@@ -58,7 +64,7 @@ class Refs:
         return object_id(value)
 
     def values(self) -> dict[str, str]:
-        """HEAD and each ref under refs/, with its id or "ref: NAME"."""
+        """HEAD, its like, and each ref under refs/, with its id or "ref: NAME"."""
         found = {} if self.reftable else self.packed()
         for folder in dict.fromkeys((self._common, self._git_dir)):
             held = self._stacked(folder) if self.reftable else self._loose(folder)
@@ -78,7 +84,7 @@ class Refs:
 
     def packed(self) -> dict[str, str]:
         budget = Budget(_MAX_MEMORY, "packed-refs")
-        lines = _lines(read_whole(self._fs, f"{self._common}/packed-refs", _MAX_BYTES), budget)
+        lines = _lines(read_whole(self._fs, f"{self._common}/packed-refs", MAX_REFS_FILE), budget)
         return {os.fsdecode(found[2]): found[1].decode() for found in map(_PACKED.fullmatch, lines) if found}
 
     def tables(self, folder: str) -> dict[str, Table]:
@@ -88,7 +94,7 @@ class Refs:
             for name in os.fsdecode(read_whole(self._fs, f"{folder}/reftable/tables.list", 1 << 16)).split():
                 if "/" in name or "\0" in name:
                     raise ValueError("not a file name")
-                data = read_whole(self._fs, f"{folder}/reftable/{name}", _MAX_BYTES)
+                data = read_whole(self._fs, f"{folder}/reftable/{name}", MAX_REFS_FILE)
                 budget.spend(len(data))
                 tables[name] = Table(data, budget)
         return tables
@@ -113,14 +119,14 @@ class Refs:
     def _loose_logs(self, folder: str, only: str | None) -> Iterator[tuple[str, LogEntry]]:
         budget = Budget(_MAX_MEMORY, "the reflog")
         for name in [only] if only else self._names(f"{folder}/logs", budget):
-            for line in _lines(read_whole(self._fs, f"{folder}/logs/{name}", _MAX_BYTES), budget):
+            for line in _lines(read_whole(self._fs, f"{folder}/logs/{name}", MAX_REFS_FILE), budget):
                 if found := _LOGGED.fullmatch(line):
                     old, new, who, email, time, zone, message = found.groups(b"")
                     ids = (old.decode(), new.decode())
                     yield name, LogEntry(*ids, who.rstrip(b" "), email, int(time), int(zone), message)
 
     def _names(self, folder: str, budget: Budget) -> Iterator[str]:
-        yield "HEAD"
+        yield from _ROOT_REFS
         pending = ["refs"]
         while pending:
             parent = pending.pop()

@@ -32,12 +32,14 @@ class Snapshot:
         """Raises `UnreadableError`."""
         self.commit, self._fs, self._common, self._objects, self._index = commit, fs, common, objects, index
         self._prefix = top.rstrip("/") + "/"
-        self._sparse = config.is_true("core.sparsecheckout")
+        self.is_sparse = config.is_true("core.sparsecheckout")
         self._root = objects.tree(objects.commit(commit).tree)
         self._trees: dict[str, dict[str, TreeEntry]] = {}
         self._cached = 0
         overrides = read_whole(fs, f"{common}/info/attributes", MAX_RULES)
         self._attributes = Attributes(self._attributes_in, overrides, config)
+        # What decides on conversions, beside the commit itself.
+        self.settings = (overrides, config.get("core.autocrlf"), config.get("core.eol"))
 
     def listing(self, folder: str) -> Mapping[str, TreeEntry] | None:
         """None where the commit has no folder, has a submodule, or cannot be read."""
@@ -48,7 +50,7 @@ class Snapshot:
             entries = self._tree(inside)
         except UnreadableError:
             return None
-        if entries is None or not self._sparse:
+        if entries is None or not self.is_sparse:
             return entries
         if self._is_left_out(inside):
             return None
@@ -80,11 +82,18 @@ class Snapshot:
         if conversion is Conversion.UNKNOWN:
             return False
         # Where line endings are converted, different files give the same id.
-        if conversion in (Conversion.NONE, Conversion.LFS) and stat.ctime_ns and (index := self._index()):
-            cached = index.get(inside)
-            if cached and cached.id == entry.id and index.is_fresh(cached, stat):
-                return True
-        return None
+        is_exact = conversion in (Conversion.NONE, Conversion.LFS)
+        return True if is_exact and self._is_cached(inside, entry, stat) else None
+
+    def is_unmodified(self, path: str, stat: Stat) -> bool:
+        """Whether `git status` would pass over the file. Filters and line endings may make it differ."""
+        entry = self.entry(path)
+        is_cached = entry is not None and self._is_cached(path[len(self._prefix) :], entry, stat)
+        return is_cached or self.matches(path, stat)
+
+    def leaves_out(self, path: str) -> bool:
+        """Whether the path lies outside a sparse checkout."""
+        return self._is_left_out(path[len(self._prefix) :])
 
     def matches(self, path: str, stat: Stat) -> bool:
         """Whether the file or link has the commit's content, by reading it."""
@@ -125,6 +134,11 @@ class Snapshot:
         except UnreadableError:
             return Conversion.UNKNOWN
 
+    def _is_cached(self, inside: str, entry: TreeEntry, stat: Stat) -> bool:
+        index = self._index() if stat.ctime_ns else None
+        cached = index.get(inside) if index else None
+        return bool(index and cached and cached.id == entry.id and index.is_fresh(cached, stat))
+
     def _has_content(self, file: File, entry: TreeEntry, conversion: Conversion) -> bool:
         size = file.stat.size
         if conversion in (Conversion.CRLF, Conversion.CRLF_IF_TEXT):
@@ -151,7 +165,7 @@ class Snapshot:
         return self._attributes.conversion(inside) if S_ISREG(entry.mode) else Conversion.NONE
 
     def _is_left_out(self, inside: str) -> bool:
-        index = self._index() if self._sparse else None
+        index = self._index() if self.is_sparse else None
         while index and inside:
             if index.skips(inside):
                 return True

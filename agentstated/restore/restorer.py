@@ -179,7 +179,7 @@ class Restore:
         }
         whole = {p: items.pop(p) for p in list(items) if doomed and doomed.intersection(parents(f"{p}/"))}
         self._repositories = Repositories(
-            self._session, state, layout, container, self._fs, scan, self._git_options, report
+            self._session, state, layout, container, self._fs, scan, self._git_options, report, self._unsealer
         )
         self._repositories.adjust(items)
         items |= whole

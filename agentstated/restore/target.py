@@ -36,6 +36,8 @@ class TargetItem(NamedTuple):
     optional: bool = False
     # The log and journal of the database that the target has here. They go when the database does.
     side_files: tuple["TargetItem", ...] = ()
+    # It refers to other files, as git's refs do to objects, so it is written after them.
+    last: bool = False
 
     def holding(self, data: bytes) -> "TargetItem":
         entry = self.entry if self.entry and self.entry.type == "file" else Entry("artifact", 0o644, 0)

@@ -103,7 +103,7 @@ def file_steps(
     # The daemon notices a session by its transcript, so that comes last.
     files = sorted(
         (pair for pair in writes if pair[1].type != "dir" and pair[0].path not in links),
-        key=lambda pair: (pair[0].stored == main, packing_order(pair[1], places)),
+        key=lambda pair: (pair[0].stored == main, pair[0].last, packing_order(pair[1], places)),
     )
     other_names: dict[str, list[str]] = {}
     for path, first in links.items():

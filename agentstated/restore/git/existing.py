@@ -1,231 +1,360 @@
-"""Restoring onto a repository that the target already has."""
+"""Restoring into a repository that the target already has.
 
-import hashlib
-import os
+Its objects are only added to. Its refs, index and HEAD take the session's values wherever what they held
+exists elsewhere too: on a remote, or in the session.
+"""
+
 import re
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from io import BytesIO
-from stat import S_ISLNK
 
-from agentstated.archive.layout import Layout
 from agentstated.archive.names import escape_id
-from agentstated.archive.state import State
 from agentstated.fs.base import Filesystem
 from agentstated.git.checkout import Checkout
 from agentstated.git.history import History
-from agentstated.git.parsing import UnreadableError, object_id
-from agentstated.paths import parents, within
-from agentstated.redact.credential_files import scrub_git_config
-from agentstated.restore.git.saved import SavedRepository, logged
+from agentstated.git.parsing import object_id
+from agentstated.git.refs import is_shared
+from agentstated.git.reftable import SYMBOLIC, LogEntry
+from agentstated.paths import parents
+from agentstated.restore.git.edits import Edits
+from agentstated.restore.git.refs import merged_log, write_refs
+from agentstated.restore.git.work_tree import WorkTree
 from agentstated.restore.options import RestoreOptions, RestoreReport
-from agentstated.restore.plan import Standing, is_folder
-from agentstated.restore.target import TargetItem, TargetScan
+from agentstated.restore.plan import Verdict
 from agentstated.settings import MIB
 
 _OBJECT = re.compile(r"objects/(?:[0-9a-f]{2}(?:/[0-9a-f]+)?|pack(?:/pack-[0-9a-f]+\.\w+)?)|lfs/objects/.*")
-Tracked = dict[str, tuple[int, str]]
+# The files in which either form keeps refs and their logs.
+_REF_FILE = re.compile(
+    r"(?:worktrees/[^/]+/)?(?:(?:refs|logs|reftable)(?:/.*)?|packed-refs|(?!FETCH_|MERGE_)[A-Z_]*HEAD)"
+)
+# The files that all work trees share. The rest of the common folder is the main work tree's.
+_SHARED_FILE = re.compile(r"(?:config|description|(?:hooks|info|modules|rr-cache|worktrees)(?:/.*)?)")
+_IN_PROGRESS = ("MERGE_HEAD", "rebase-merge", "rebase-apply", "sequencer", "BISECT_LOG")
 _KEPT_ASIDE = "refs/agentstated/"
+_REMOTE, _STASH = "refs/remotes/", "refs/stash"
+_FETCH = "run `git fetch` in it (with --unshallow if it is shallow), and restore again"
 
 
 class Repository:
+    """Each method may raise `UnreadableError`."""
+
     def __init__(
         self,
-        checkout: Checkout,
-        saved: SavedRepository,
-        state: State,
-        layout: Layout,
-        base: str,
+        saved: Checkout,
+        target: Checkout,
+        trees: list[WorkTree],
+        deleted: frozenset[str],
+        saved_fs: Filesystem,
         fs: Filesystem,
-        survey: TargetScan,
+        edits: Edits,
         options: RestoreOptions,
+        report: RestoreReport,
     ) -> None:
-        """`base` is the commit that the session started from in this checkout, if that is known."""
-        self.checkout, self._saved, self._base = checkout, saved, base
-        self._fs, self._survey, self._options = fs, survey, options
-        self._state, self._layout = state, layout
-        self._head, self._refs = (
-            checkout.head(),
-            {n: k for n, k in checkout.refs.values().items() if n != "HEAD" and object_id(k)},
+        """`saved` and `target` are of the common folder. `deleted` are the paths that the session deleted."""
+        self._saved, self._target, self._trees, self._deleted = saved, target, trees, deleted
+        self._saved_fs, self._fs, self._edits, self._options, self._report = (
+            saved_fs,
+            fs,
+            edits,
+            options,
+            report,
         )
-        # The start of the names of this work tree's own HEAD and index.
-        self._own = saved.name(f"{checkout.git_dir}/")
-        self._pushed = {key for name, key in self._refs.items() if name.startswith("refs/remotes/")}
-        self.moved_on = not options.force and self._has_moved_on()
+        self._common = target.common
+        self._ours, self._theirs = _shared(saved.refs.values()), _shared(target.refs.values())
+        self._our_logs, self._their_logs = saved.refs.logs(), target.refs.logs()
+        self._safe: dict[str, bool] = {}
 
-    def _has_moved_on(self) -> bool:
-        saved = self._saved
-        if any(
-            self._is_only_here(name) for name in saved.refs if name.startswith(("refs/heads/", "refs/stash"))
-        ):
-            return True
-        visited = logged(saved.text(f"{self._own}logs/HEAD"))
-        stations = {self._base, saved.head(f"{self._own}HEAD")} - {""}
-        if not self._head or not stations or self._head in stations:
-            return False
-        if self._head not in visited or self._saved_index is None:
-            return True
-        # The source was at this commit once. That will do if the session holds all that changed since.
-        top = self.checkout.top.rstrip("/")
-        changed = (name for name, file in self._saved_index.items() if self._committed.get(name) != file)
-        return not all(self._accounts_for(f"{top}/{name}") for name in changed)
-
-    def _accounts_for(self, path: str) -> bool:
-        """Whether the session holds the path, or says why it does not."""
-        state, stored = self._state, self._layout.stored(path)
-        if stored in state.files or stored in state.deleted:
-            return True
-        return any(place in state.skipped for place in parents(f"{stored}/"))
-
-    def _is_only_here(self, ref: str) -> bool:
-        key = self._refs.get(ref)
-        return bool(key) and key != self._base and key not in self._saved.commits and key not in self._pushed
-
-    def adjust(self, items: dict[str, TargetItem], report: RestoreReport) -> None:
-        saved, layout = self._saved, self._layout
-        aside = self.moved_on or self._options.additive
-        for path, item in saved.items.items():
-            name = saved.name(path)
-            if name.startswith("objects/") or _OBJECT.fullmatch(name):
-                # Objects are only ever added, and the summaries of ours would hide the target's.
-                wanted = bool(item.entry and _OBJECT.fullmatch(name))
-            elif aside:
-                wanted = name.startswith("worktrees/") and not item.found and not self._own
+    def restore(self) -> None:
+        for tree in self._trees:
+            tree.guard = tree.guard or self._guard(tree)
+        # Shared refs change only for the sake of a work tree that is restored.
+        restored = [tree for tree in self._trees if not tree.guard]
+        values = self._shared_values() if restored and not self._options.additive else {}
+        for tree in restored:
+            if (branch := _branch(tree.saved)) in self._ours.keys() - self._theirs.keys():
+                values[branch] = self._ours[branch]
+        aside = self._kept_aside(values)
+        # All is read before the first edit, so that a repository that cannot be read is not half changed.
+        logs = {name: self._log(name) for name in values if name in self._our_logs}
+        own = [(tree, *self._own_refs(tree)) for tree in restored]
+        self._select_files(restored)
+        values |= aside
+        id_size = self._target.config.id_size
+        for tree, own_values, own_logs in own:
+            if tree.saved.git_dir == self._common:
+                values, logs = values | own_values, logs | own_logs
             else:
-                wanted = bool(item.entry) or name not in saved.refs
-            if not wanted:
-                items.pop(path, None)
+                refs = self._target.refs.of(tree.saved.git_dir)
+                write_refs(self._edits, self._fs, refs, tree.saved.git_dir, own_values, own_logs, id_size)
+        write_refs(self._edits, self._fs, self._target.refs, self._common, values, logs, id_size)
+        self._tell(bool(aside))
 
-        def point(ref: str, key: str) -> None:
-            path, found = self._survey.look(f"{saved.folder}/{ref}")
-            items[path] = TargetItem(path, layout.stored(path), None, found).holding(f"{key}\n".encode())
+    def _guard(self, tree: WorkTree) -> str:
+        """Why a work tree cannot be restored."""
+        head, branch, target = tree.saved.head(), _branch(tree.saved), tree.target
+        if target and (self._options.additive or not tree.captured):
+            return "was there already"
+        if missing := next(filter(None, map(self._missing, filter(None, (tree.base, head)))), None):
+            self._report.broken[tree.saved.top] = f"the clone lacks git object {missing[:12]}: {_FETCH}"
+            return "lacks history that the session builds on"
+        if self._options.force:
+            return ""
+        if branch and (why := self._obstacle(branch, ignoring=tree)):
+            return why
+        if not target:
+            return ""
+        if not self._is_safe(target.head()):
+            return "has commits of its own"
+        if self._has_staged_work(tree, target):
+            return "has staged changes of its own"
+        markers = (self._edits.item(f"{target.git_dir}/{name}") for name in _IN_PROGRESS)
+        if any(m.found and not self._saved_fs.stat(m.path) and m.path not in self._deleted for m in markers):
+            return "is in the middle of a merge, a rebase or a bisection"
+        return ""
 
-        for ref, key in saved.refs.items():
-            if aside:
-                if ref in saved.worktree_branches and ref not in self._refs and not self._own:
-                    point(ref, key)
-            elif ref.startswith("refs/remotes/") and self._refs.get(ref, key) not in saved.commits:
-                # The target has fetched since.
-                items.pop(f"{saved.folder}/{ref}", None)
-            elif self._refs.get(ref) != key and f"{saved.folder}/{ref}" not in items:
-                # The target's packed-refs may stay, and a loose ref of its own would win anyway.
-                point(ref, key)
-        if not aside:
-            self._add_deletions(items)
-            return
+    def _obstacle(self, name: str, ignoring: WorkTree | None = None) -> str:
+        """Why a shared ref cannot take the session's value."""
+        if self._theirs.get(name) == self._ours.get(name):
+            return ""
+        for other in self._in_the_way(name):
+            if not self._is_safe(self._theirs[other]):
+                return f"has commits of its own on {other}"
+            if other in self._busy_branches - {ignoring and ignoring.target and _branch(ignoring.target)}:
+                return f"has {other} checked out in another work tree"
+        return ""
+
+    def _in_the_way(self, name: str) -> list[str]:
+        """The target's refs that cannot stay beside this one: `a` and `a/b` exclude each other."""
+        return [other for other in (name, *parents(name)) if other in self._theirs] + self._below.get(
+            name, []
+        )
+
+    @cached_property
+    def _below(self) -> dict[str, list[str]]:
+        below: dict[str, list[str]] = {}
+        for name in self._theirs:
+            for parent in self._ours.keys() & parents(name):
+                below.setdefault(parent, []).append(name)
+        return below
+
+    @property
+    def _busy_branches(self) -> set[str]:
+        """Those checked out in the target's work trees that stay as they are."""
+        moving = {tree.saved.git_dir for tree in self._trees if tree.captured and not tree.guard}
+        return {branch for git_dir, branch in self._checked_out.items() if git_dir not in moving}
+
+    @cached_property
+    def _checked_out(self) -> dict[str, str]:
+        git_dirs = self._target.linked_git_dirs()
+        if not self._target.config.is_true("core.bare"):
+            git_dirs.append(self._common)
+        return {each: self._target.refs.of(each).value("HEAD").removeprefix(SYMBOLIC) for each in git_dirs}
+
+    def _shared_values(self) -> dict[str, str]:
+        """The shared refs that take the session's value. An empty one is deleted."""
+        values: dict[str, str] = {}
+        for name in self._theirs.keys() - self._ours.keys():
+            was_deleted = f"{self._common}/{name}" in self._deleted
+            if (was_deleted and self._options.force) or (
+                (was_deleted or self._is_unused(name)) and not self._obstacle(name)
+            ):
+                values[name] = ""
+        for name, value in self._ours.items():
+            theirs = self._theirs.get(name)
+            if theirs == value:
+                values[name] = value
+            elif name.startswith(_REMOTE):
+                if self._is_newer_remote(name) and not self._missing(value):
+                    values[name] = value
+            elif missing := self._missing(value):
+                self._report.left[f"{self._common}/{name}"] = f"the clone lacks git object {missing[:12]}"
+            elif name == _STASH:
+                # The log is the list of stashes, and it keeps the target's too.
+                values[name] = value
+            elif self._options.force or not self._obstacle(name):
+                values |= dict.fromkeys(self._in_the_way(name), "") | {name: value}
+        return values
+
+    def _is_unused(self, name: str) -> bool:
+        """Whether it is a branch that only `git clone` has ever touched."""
+        log = self._their_logs.get(name, ())
+        return name.startswith("refs/heads/") and len(log) == 1 and log[0].message.startswith(b"clone: ")
+
+    def _is_newer_remote(self, name: str) -> bool:
+        """Whether the session saw this branch of a remote later than the target did."""
+        if not (theirs := self._theirs.get(name)):
+            return not self._in_the_way(name) and self._ours[name].removeprefix(SYMBOLIC) != name
+        if any(theirs in (entry.old, entry.new) for entry in self._our_logs.get(name, ())):
+            return True
+        return bool(object_id(self._ours[name])) and not self._target.objects.has(self._ours[name])
+
+    def _kept_aside(self, values: Mapping[str, str]) -> dict[str, str]:
+        """New refs for the session's commits that got none, and for the target's that lose theirs."""
+        prefix = f"{_KEPT_ASIDE}{escape_id(self._report.session)}/"
         tips = {
-            ref.removeprefix("refs/"): key
-            for ref, key in saved.refs.items()
-            if ref.startswith(("refs/heads/", "refs/tags/", "refs/stash")) and self._refs.get(ref) != key
+            name.removeprefix("refs/"): value
+            for name, value in self._ours.items()
+            if name not in values
+            and self._theirs.get(name) != value
+            and not name.startswith((_REMOTE, _KEPT_ASIDE))
         }
-        if (head := saved.head(f"{self._own}HEAD")) and head != self._head:
-            tips["HEAD"] = head
-        prefix = f"{_KEPT_ASIDE}{escape_id(report.session)}/"
-        for name, key in tips.items():
-            point(prefix + name, key)
-        if self.moved_on or tips:
-            where = f"; the saved commits are under {prefix}" if tips else ""
-            why = "has moved on since the session" if self.moved_on else "was there already"
-            report.notes.append(
-                f"the checkout at {self.checkout.top} {why}, so nothing in it is overwritten{where}"
-            )
+        losing = {name: self._theirs.get(name, "") for name in values if not name.startswith(_REMOTE)}
+        for tree in self._trees:
+            name = f"{tree.saved.git_dir}/HEAD"[len(self._common) + 1 :]
+            if tree.target and not tree.guard and not _branch(tree.target):
+                losing[name] = tree.target.head()
+            elif (
+                tree.guard and tree.captured and not (tree.target and tree.target.head() == tree.saved.head())
+            ):
+                tips[name] = tree.saved.head()
+        aside = {
+            prefix + name: key for name, key in tips.items() if object_id(key) and not self._missing(key)
+        }
+        losing |= {name: self._theirs.get(name, "") for name in aside}
+        for name, key in losing.items():
+            is_listed = name == _STASH and values.get(name)
+            if key not in (values.get(name), aside.get(name)) and not is_listed and not self._is_safe(key):
+                aside[f"{_KEPT_ASIDE}replaced/{key}"] = key
+                self._report.notes.append(f"the target's own {name} is now {_KEPT_ASIDE}replaced/{key}")
+        return aside
 
-    def _add_deletions(self, items: dict[str, TargetItem]) -> None:
-        """Delete the clone's files that the source no longer had, where capture could not see them go."""
-        if self._saved_index is None:
-            return
-        # Git writes its sample hooks when it makes a repository, and capture takes them only if they are new.
-        whole = (
-            any(path.endswith(".sample") and i.entry for path, i in self._saved.items.items())
-            and not self._own
-        )
-        layout = self._layout
-        top = self.checkout.top.rstrip("/")
-        for name in self._committed:
-            path = f"{top}/{name}"
-            if path in items or (name in self._saved_index and not whole):
+    def _log(self, name: str) -> list[LogEntry]:
+        ours, theirs = self._our_logs[name], self._their_logs.get(name, [])
+        if name == _STASH:
+            # A stash that the session made, and no longer lists, was dropped there.
+            theirs = [entry for entry in theirs if not self._is_stored(entry.new)]
+        elif name.startswith(_REMOTE):
+            ours = [entry for entry in ours if self._saved.objects.has(entry.new)]
+        return merged_log(ours, theirs)
+
+    def _own_refs(self, tree: WorkTree) -> tuple[dict[str, str], dict[str, list[LogEntry]]]:
+        """The refs and logs of one work tree, such as HEAD."""
+        refs = self._target.refs.of(tree.saved.git_dir)
+        ours = {name: value for name, value in tree.saved.refs.values().items() if not is_shared(name)}
+        values = dict.fromkeys((name for name in refs.values() if not is_shared(name)), "")
+        values |= {name: value for name, value in ours.items() if name == "HEAD" or not self._missing(value)}
+        if not values.get("HEAD"):
+            values.pop("HEAD", None)
+        theirs, logs = refs.logs(), tree.saved.refs.logs()
+        return values, {name: merged_log(logs[name], theirs.get(name, [])) for name in ours if name in logs}
+
+    def _select_files(self, restored: list[WorkTree]) -> None:
+        """Decide on each of the session's files in the git folder."""
+        edits, start = self._edits, len(self._common) + 1
+        git_dirs = {tree.saved.git_dir for tree in restored}
+        shares = bool(restored) and not self._options.additive
+        for path in [path for path in edits.items if path.startswith(f"{self._common}/")]:
+            item, name = edits.items[path], path[start:]
+            if name.startswith("modules/"):
                 continue
-            if self._accounts_for(path):
-                continue
-            real, found = self._survey.look(path)
-            item = TargetItem(path, layout.stored(path), None, found)
-            if real == path and within(path, layout.anchors.get("work") or top) and self.is_clean(item):
-                items[path] = item
-
-    def ruling(self, item: TargetItem) -> Standing | None:
-        if not item.path.startswith(f"{self.checkout.common}/"):
-            return None
-        name, saved = self._saved.name(item.path), self._saved
-        if _OBJECT.fullmatch(name):
-            return Standing.SAME
-        if name == f"{self._own}index" and self._index == self._saved_index is not None:
-            return Standing.SAME
-        ours, theirs = item.data or saved.data(name), self._fs.read(item.path, 16 * MIB)
-        if not item.entry or theirs is None or ours == theirs:
-            return None
-        if name.startswith(_KEPT_ASIDE):
-            return Standing.EXPENDABLE if theirs.decode("latin-1").strip() in saved.commits else None
-        if name == "config" and scrub_git_config(theirs) != theirs:
-            # It may be the only place where the target keeps its credentials.
-            return Standing.EQUIVALENT
-        return Standing.EXPENDABLE if self._adds_nothing(name, ours or b"", theirs) else None
-
-    def _adds_nothing(self, name: str, ours: bytes, theirs: bytes) -> bool:
-        """Whether the target's file holds no work of its own, as in a fresh clone."""
-        known = {self._base, *self._saved.commits, *self._pushed}
-        if name == f"{self._own}HEAD":
-            return theirs.startswith(b"ref: ") or self._head in known
-        if name == f"{self._own}index":
-            return self._index == self._committed
-        if name in self._refs:
-            return not self._is_only_here(name)
-        if name.startswith(("logs/", f"{self._own}logs/")):
-            return known.issuperset(logged(os.fsdecode(theirs)))
-        if name in ("config", "info/exclude", "packed-refs"):
-            return {line for line in theirs.splitlines() if not line.startswith(b"#")} <= {*ours.splitlines()}
-        return False
-
-    def is_incidental(self, item: TargetItem) -> bool:
-        if not item.path.startswith(f"{self.checkout.common}/"):
-            return False
-        name = self._saved.name(item.path)
-        is_work = name.startswith(("refs/", "hooks/")) and not name.startswith("refs/remotes/")
-        return not is_work and name not in (f"{self._own}HEAD", f"{self._own}index")
-
-    def is_clean(self, item: TargetItem) -> bool:
-        """Whether the target's file is as its checked-out commit has it, so that git can bring it back."""
-        committed = self._committed.get(item.path[len(self.checkout.top) :].lstrip("/"))
-        if not (committed and item.found) or is_folder(item):
-            return False
-        blob = hashlib.new("sha1" if len(committed[1]) == 40 else "sha256", usedforsecurity=False)
-        with suppress(OSError):
-            if S_ISLNK(item.found.mode):
-                target = os.fsencode(self._fs.readlink(item.path))
-                blob.update(b"blob %d\0%s" % (len(target), target))
+            if name.startswith(("objects/", "lfs/")):
+                # The summaries of the session's objects would hide the target's.
+                wanted = bool(item.entry and _OBJECT.fullmatch(name))
+                edits.verdicts[path] = Verdict.SAME
+            elif _REF_FILE.fullmatch(name):
+                wanted = False
+            elif name.startswith("worktrees/"):
+                wanted = f"{self._common}/{'/'.join(name.split('/')[:2])}" in git_dirs
             else:
-                with self._fs.open(item.path) as file:
-                    blob.update(b"blob %d\0" % file.stat.size)
-                    for offset in range(0, file.stat.size, MIB):
-                        blob.update(file.read(offset, MIB))
-        return blob.hexdigest() == committed[1]
+                is_shared_file = _SHARED_FILE.fullmatch(name) and name != "info/sparse-checkout"
+                wanted = shares if is_shared_file else self._common in git_dirs and name != "shallow"
+            if not wanted:
+                edits.keep(path)
+        for tree in restored:
+            if tree.target:
+                self._judge_index(tree, tree.target)
+                path = f"{tree.target.git_dir}/info/sparse-checkout"
+                if path in edits.items and (patterns := self._saved_fs.read(path, 16 * MIB)):
+                    edits.write(path, patterns)
+        if shares:
+            self._add_lines(
+                "info/exclude", (self._saved_fs.read(f"{self._common}/info/exclude", MIB) or b"").splitlines()
+            )
+        # A commit that the target has comes with as much history as the target has.
+        cut = (key for key in self._saved.objects.shallow if not self._target.objects.has(key))
+        self._add_lines("shallow", [key.encode() for key in sorted(cut) if self._saved.objects.has(key)])
+
+    def _judge_index(self, tree: WorkTree, target: Checkout) -> None:
+        path = f"{target.git_dir}/index"
+        if target.index and tree.saved.index and target.index.same_entries(tree.saved.index):
+            self._edits.verdicts[path] = Verdict.SAME
+        else:
+            precious = self._options.force and self._has_staged_work(tree, target)
+            self._edits.verdicts[path] = Verdict.PRECIOUS if precious else Verdict.EXPENDABLE
+
+    def _add_lines(self, name: str, lines: Iterable[bytes]) -> None:
+        path = f"{self._common}/{name}"
+        if not self._edits.item(path).found and path in self._edits.items:
+            return
+        theirs = (self._fs.read(path, MIB) or b"").splitlines()
+        known = set(theirs)
+        self._edits.keep(path)
+        if added := [line for line in lines if line not in known]:
+            self._edits.write(path, b"".join(line + b"\n" for line in theirs + added))
+
+    def _tell(self, has_aside: bool) -> None:
+        prefix = f"{_KEPT_ASIDE}{escape_id(self._report.session)}/"
+        where = f"; the saved commits are under {prefix}" if has_aside else ""
+        guarded = [tree for tree in self._trees if tree.guard and tree.captured]
+        for tree in guarded:
+            text = f"the checkout at {tree.saved.top} {tree.guard}, so nothing in it is overwritten{where}"
+            if not self._options.additive:
+                self._report.conflicts[f"{tree.saved.git_dir}/HEAD"] = text
+            elif has_aside:
+                self._report.notes.append(text)
+        if not guarded and not self._options.force:
+            for name in self._ours:
+                if not name.startswith((_REMOTE, _STASH)) and (why := self._obstacle(name)):
+                    self._report.left[f"{self._common}/{name}"] = f"the repository {why}{where}"
+
+    def _has_staged_work(self, tree: WorkTree, target: Checkout) -> bool:
+        if not (theirs := target.index) or not (ours := tree.saved.index):
+            return True
+        entries = filter(None, map(theirs.get, target.staged()))
+        staged = {entry.id for entry in entries if not self._is_stored(entry.id)}
+        return bool(staged and staged - {entry.id for _, entry in ours})
+
+    def _is_stored(self, key: str) -> bool:
+        item = self._edits.items.get(f"{self._common}/objects/{key[:2]}/{key[2:]}")
+        return bool(item and item.entry)
+
+    def _is_safe(self, value: str) -> bool:
+        """Whether what one of the target's refs holds can still be reached once the ref has changed."""
+        if not object_id(value) or value in self._known:
+            return True
+        if value not in self._safe:
+            history = History(self._saved.objects)
+            is_commit = self._saved.objects.has(value) and next(history.peel(value))[0] == b"commit"
+            self._safe[value] = is_commit and not history.beyond([value], self._known_commits)
+        return self._safe[value]
 
     @cached_property
-    def _committed(self) -> Tracked:
-        try:
-            changes = History(self.checkout.objects).changes("", self._head)
-            return {path: new for path, _, new in changes if new and new.mode != 0o40000}
-        except UnreadableError:
-            return {}
+    def _known(self) -> set[str]:
+        return {*self._target.remote_tips(), *filter(object_id, self._session_ids())}
+
+    def _session_ids(self) -> Iterator[str]:
+        yield from self._ours.values()
+        for tree in self._trees:
+            yield from (tree.base or "", tree.saved.head())
+            yield from (entry.new for entry in tree.saved.refs.logs("HEAD").get("HEAD", ()))
+        yield from (entry.new for log in self._our_logs.values() for entry in log)
 
     @cached_property
-    def _saved_index(self) -> Tracked | None:
-        data = self._saved.data(f"{self._own}index")
-        if not data:
+    def _known_commits(self) -> set[str]:
+        return History(self._saved.objects).commits_among(self._known)
+
+    def _missing(self, value: str) -> str | None:
+        """An object that a saved ref needs, and that neither the target nor the session has."""
+        if not object_id(value):
             return None
-        from dulwich.index import read_index
+        return History(self._saved.objects).first_missing([value], self._target.objects.has)
 
-        return {os.fsdecode(e.name): (e.mode, e.sha.decode()) for e in read_index(BytesIO(data))}
 
-    @cached_property
-    def _index(self) -> Tracked:
-        return {path: (entry.mode, entry.id) for path, entry in self.checkout.index or ()}
+def _shared(values: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in values.items() if is_shared(name)}
+
+
+def _branch(checkout: Checkout) -> str:
+    value = checkout.refs.value("HEAD")
+    return value.removeprefix(SYMBOLIC) if value.startswith(SYMBOLIC) else ""
