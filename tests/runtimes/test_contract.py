@@ -212,7 +212,8 @@ def test_a_replacement_that_does_not_fit_leaves_the_old_file(containers):
     box.write("/tmp/a", "old")
     engine = DockerRuntime("host")
     with engine.attach(engine.inspect(box.id), "exec") as access:
-        assert [path for path, _ in access.filesystem.write([file("/tmp/a", BIG)])] == ["/tmp/a"]
+        ((path, cause),) = access.filesystem.write([file("/tmp/a", BIG)])
+    assert path == "/tmp/a" and "No space left" in cause
     assert box.sh("ls -A /tmp; cat /tmp/a") == "a\nold"
 
 

@@ -130,7 +130,9 @@ class Shell:
     def unpack(self, archive: IO[bytes], size: int) -> Answer:
         """Extract a tar at the root."""
         mark = os.urandom(16).hex()
-        script = f"head -c {size} | tar -xpf - --numeric-owner; printf {mark}%3d $?; printf {mark} >&2"
+        # If tar fails early, the rest is still read. Otherwise sending it would block, and hide tar's error.
+        extract = "tar -xpf - --numeric-owner; code=$?; dd bs=64k of=/dev/null 2>/dev/null; exit $code"
+        script = f"head -c {size} | ({extract}); printf {mark}%3d $?; printf {mark} >&2"
         upload = _Exec(self._api, self._container, self._user, script)
         try:
             upload.socket.settimeout(TIMEOUT)
