@@ -2,10 +2,10 @@
 
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Collection
 
 from agentstated.archive import hints
+from agentstated.archive.cache import ByteCache
 from agentstated.errors import StoreError, StoreUnavailableError
 from agentstated.logs import log
 from agentstated.spool.files import session_of
@@ -26,8 +26,7 @@ class Uploader:
         self.objects_sent = self.bytes_sent = self.failures = 0
         # On the monotonic clock: the last success, and the last attempt that ended either way.
         self.progressed = self.attempted = time.monotonic()
-        self._recent: OrderedDict[str, bytes] = OrderedDict()
-        self._recent_size = 0
+        self._recent = ByteCache(_REMEMBERED)
         self._threads = self._idle = 0
         self._stopped = threading.Event()
         self._lock = threading.Lock()
@@ -46,9 +45,7 @@ class Uploader:
         return self._recent.get(key)
 
     def forget(self, sessions: Collection[str]) -> None:
-        with self._lock:
-            for key in [key for key in self._recent if session_of(key) in sessions]:
-                self._recent_size -= len(self._recent.pop(key))
+        self._recent.drop(lambda key: session_of(key) in sessions)
 
     def flush(
         self,
@@ -115,11 +112,8 @@ class Uploader:
             self.progressed = self.attempted = time.monotonic()
             self.objects_sent += 1
             self.bytes_sent += len(data)
-            if 0 < len(data) <= _REMEMBERED_EACH and item.file.key not in self._recent:
-                self._recent[item.file.key] = data
-                self._recent_size += len(data)
-                while self._recent_size > _REMEMBERED:
-                    self._recent_size -= len(self._recent.popitem(last=False)[1])
+        if 0 < len(data) <= _REMEMBERED_EACH:
+            self._recent.add(item.file.key, data)
         self._spool.acknowledge(item)
 
     def _sync(self) -> None:
