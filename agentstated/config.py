@@ -65,7 +65,9 @@ def load(
 
 def _default_key_file(config_file: str | None, env: Mapping[str, str]) -> str:
     """The system service can write only under /var/lib, and root's commands must find the same key."""
-    if env.get("XDG_DATA_HOME") == "/var/lib" or (config_file == SYSTEM_FILE and os.geteuid() == 0):
+    # In a rootless engine's user namespace we are root by name, but do not own the system's folders.
+    is_root = os.geteuid() == 0 == os.stat("/").st_uid
+    if env.get("XDG_DATA_HOME") == "/var/lib" or (config_file == SYSTEM_FILE and is_root):
         return SYSTEM_KEY_FILE
     return _user_path(env, "XDG_CONFIG_HOME", ".config") + "/secrets.key"
 

@@ -107,6 +107,10 @@ def _run(argv: Sequence[str]) -> int:
     args.config = getattr(args, "config", None)
     args.overrides = {name[4:]: value for name, value in vars(args).items() if name.startswith("set:")}
     settings = config.load(args.config, args.overrides)
+    if args.command in ("daemon", "doctor", "run") or getattr(args, "container", None):
+        from agentstated.runtimes.factory import join_rootless_engine
+
+        join_rootless_engine()
     code: int = import_module(f"agentstated.cli.{args.command}").run(args, settings)
     return code
 

@@ -5,6 +5,7 @@ Whatever rests on an engine's internals is a capability, which is None where the
 
 import threading
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from typing import Protocol
 
 from agentstated.runtimes.access import Access
@@ -15,6 +16,16 @@ from agentstated.settings import AccessMode
 
 # Whether a process with these arguments is a coding agent.
 IsAgent = Callable[[Sequence[str]], bool]
+
+
+class Reach(Enum):
+    """Whether another process of this user would have a better way into the engine's containers."""
+
+    BEST = auto()
+    # A rootless engine came up after we did, and its user namespace can be joined only at a start.
+    AFTER_EXEC = auto()
+    # It has restarted with a new namespace, and no process can leave the one that it has joined.
+    FROM_A_NEW_PROCESS = auto()
 
 
 class EarlyAttach(Protocol):
@@ -51,12 +62,16 @@ class Runtime(Protocol):
     def freezer(self, state_dir: str, deadline: float, mode: AccessMode) -> Freezer:
         """For the caller to close. Each freeze says whether it came in time, and if not, why."""
 
+    def reach(self) -> Reach:
+        """As of the last call of `events`."""
+
     def version(self) -> str: ...
 
     def containers(self, label: str | None = None) -> dict[str, State]:
         """The state of every container, by id."""
 
-    def events(self, label: str | None = None) -> Events: ...
+    def events(self, label: str | None = None) -> Events:
+        """Calling it again connects anew, to an engine that may have been upgraded meanwhile."""
 
     def inspect(self, ref: str) -> Container:
         """By name or id. It may wait for a start that is under way."""

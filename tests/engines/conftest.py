@@ -2,9 +2,11 @@
 
 import pytest
 
+from agentstated.runtimes.procfs.exit_delay import DEFAULT_HOOKS, HOOK
 from tests.rig import tools
 from tests.rig.containers import Containers
 from tests.rig.engine import KINDS, PrivateEngine
+from tests.rig.host import PROJECT
 from tests.rig.model import Model
 
 # agentstated runs as root beside every kind, and also as the user of a rootless one.
@@ -21,6 +23,8 @@ def setup(request):
 def engine(setup, _docker):
     tools.require_engine(setup[0])
     with PrivateEngine(setup[0]) as engine:
+        # As deploy/install does.
+        engine.machine.write(f"{DEFAULT_HOOKS}/{HOOK}", (PROJECT / "deploy/podman-hook.json").read_text())
         yield engine
 
 

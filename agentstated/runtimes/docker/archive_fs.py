@@ -274,7 +274,7 @@ class ArchiveFilesystem(Filesystem):
                     self._batches.saw(parent, member.size)
                     if parent not in listings:
                         continue
-                found = self._dated(path, stat_of(member))
+                found = self._dated(path, self._stat_of(member))
                 if path != top:
                     listings[parent][name] = self._stats[path] = found
                 if member.isdir() and (path == top or name not in skip) and not self.on_tmpfs(path):
@@ -297,6 +297,10 @@ class ArchiveFilesystem(Filesystem):
                 if entry := listings.get(folder, {}).get(name):
                     linked = entry._replace(size=found.size, inode=inode, links=1 + len(others))
                     listings[folder][name] = self._stats[path] = linked
+
+    def _stat_of(self, member: tarfile.TarInfo) -> Stat:
+        uid, gid = self._api.container_ids(member.uid, member.gid)
+        return stat_of(member)._replace(uid=uid, gid=gid)
 
     def _keep(self, path: str, tar: tarfile.TarFile, member: tarfile.TarInfo) -> None:
         if source := tar.extractfile(member):
@@ -332,7 +336,9 @@ class ArchiveFilesystem(Filesystem):
         with self._archive.get(path) as tar:
             if (member := tar.next()) is None or not member.isreg():
                 raise FileNotFoundError(errno.ENOENT, "not a regular file", path)
-            found = stat_of(member)._replace(ctime_ns=found.ctime_ns, inode=found.inode, links=found.links)
+            found = self._stat_of(member)._replace(
+                ctime_ns=found.ctime_ns, inode=found.inode, links=found.links
+            )
             if member.size <= SMALL_FILE and (source := tar.extractfile(member)):
                 content = source.read()
                 return FetchedFile(found, lambda offset, _: content[offset:])

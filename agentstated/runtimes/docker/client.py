@@ -1,6 +1,6 @@
-"""The connection to Docker, with its failures turned into ours."""
+"""The connection to an engine that speaks Docker's API, with its failures turned into ours."""
 
-import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http.client import HTTPException
@@ -9,9 +9,12 @@ from typing import Any
 import docker
 import requests
 import urllib3
+from docker.constants import MINIMUM_DOCKER_API_VERSION
 from docker.errors import APIError, DockerException, NotFound
 
 from agentstated.errors import EngineError, NotFoundError, RemovedError
+from agentstated.runtimes.docker import address
+from agentstated.runtimes.docker.server_process import SocketUnit
 
 TIMEOUT = 60
 # Every command that we run in a container carries this word, so that its events can be told from others.
@@ -23,48 +26,72 @@ BROKEN = (DockerException, requests.RequestException, urllib3.exceptions.HTTPErr
 
 
 class RejectedError(EngineError):
-    """Docker answered, and the answer was no."""
+    """The engine answered, and the answer was no."""
 
-    def __init__(self, doing: str, explanation: str) -> None:
-        super().__init__(f"Docker refused to {doing}: {explanation}")
+    def __init__(self, engine: str, doing: str, explanation: str) -> None:
+        super().__init__(f"{engine} refused to {doing}: {explanation}")
         self.explanation = explanation
 
 
-def _unreachable(address: str, error: BaseException) -> EngineError:
-    while deeper := error.__cause__ or error.__context__:
-        error = deeper
-    reason = " ".join(str(getattr(error, "strerror", None) or error).split())
-    if isinstance(error, PermissionError):
-        advice = "run as root or as a member of the docker group"
-    else:
-        advice = "check that it is running, or set DOCKER_HOST"
-    return EngineError(f"cannot reach Docker at {address}: {reason}; {advice}")
+def _client(url: str, tls: Any, version: str) -> Any:
+    client = docker.APIClient(url, version, TIMEOUT, tls)
+    # Looking up proxies costs more than a local request.
+    client.trust_env = "unix://" not in url
+    return client
 
 
 class Api:
     def __init__(self) -> None:
-        self.address = os.environ.get("DOCKER_HOST") or "its default socket"
+        self.name = "Docker"
+        self.is_podman = False
+        self.socket_unit = SocketUnit(None)
+        self._found = address.find()
+        self.address, self.socket_path = self._found.url, self._found.socket_path
+        self.connect()
+
+    def connect(self) -> None:
+        """Agree on an API version. An upgraded engine may refuse the last one."""
+        found = self._found
+        self._require_running()
+        url = address.ssh_tunnel(found.url) if found.url.startswith("ssh://") else found.url
         try:
-            self.client: Any = docker.from_env(timeout=TIMEOUT).api
-        except (*BROKEN, OSError, ValueError, ImportError) as error:
-            raise _unreachable(self.address, error) from None
-        adapter = self.client.get_adapter(self.client.base_url)
-        # None for an engine that is reached over the network.
-        self.socket_path: str | None = getattr(adapter, "socket_path", None)
-        if self.socket_path:
-            # Looking up proxies costs more than the request.
-            self.client.trust_env = False
+            # Podman takes a quarter of a second to answer /version, which the library would ask.
+            with _client(url, found.tls, MINIMUM_DOCKER_API_VERSION) as first:
+                answer = first.get(f"{first.base_url}/_ping", timeout=TIMEOUT)
+                answer.raise_for_status()
+            self.client: Any = _client(url, found.tls, answer.headers.get("Api-Version", "auto"))
+        except (*BROKEN, OSError, ValueError) as error:
+            raise self._unreachable(error) from None
+        self.is_podman = "Libpod-Api-Version" in answer.headers
+        self.name = "Podman" if self.is_podman else "Docker"
+        self.socket_unit = SocketUnit(None)
+        self._remapped: tuple[int, int] | None = None
+
+    def _require_running(self) -> None:
+        if self.socket_unit.would_start_engine:
+            raise EngineError(f"cannot reach Docker at {self.address}: it has been stopped")
+
+    def _unreachable(self, error: BaseException) -> EngineError:
+        while deeper := error.__cause__ or error.__context__:
+            error = deeper
+        reason = " ".join(str(getattr(error, "strerror", None) or error).split())
+        if isinstance(error, PermissionError):
+            advice = "run as root or as a member of the docker group"
+        else:
+            advice = "check that it (or podman.socket) is running, or set DOCKER_HOST"
+        return EngineError(f"cannot reach {self.name} at {self.address}: {reason}; {advice}")
 
     @contextmanager
     def calling(self, doing: str, container: str = "") -> Iterator[Any]:
+        self._require_running()
         try:
             yield self.client
         except APIError as error:
             if container and isinstance(error, NotFound):
                 raise NotFoundError(f"there is no container {container!r}: see `docker ps -a`") from None
-            raise RejectedError(doing, " ".join(str(error.explanation or error).split())) from None
+            raise RejectedError(self.name, doing, " ".join(str(error.explanation or error).split())) from None
         except BROKEN as error:
-            raise _unreachable(self.address, error) from None
+            raise self._unreachable(error) from None
 
     def url(self, path: str) -> str:
         return f"{self.client.base_url}/v{self.client.api_version}{path}"
@@ -103,6 +130,20 @@ class Api:
         self.before_mounting(container)
         with self.calling("compare a container with its image", container) as client:
             return {change["Path"]: change["Kind"] for change in client.diff(container) or ()}
+
+    def container_ids(self, uid: int, gid: int) -> tuple[int, int]:
+        """With userns-remap, a download names its owners as the host does. An upload does not."""
+        if max(uid, gid) < 1 << 16 or self.is_podman:
+            return uid, gid
+        if self._remapped is None:
+            with self.calling("describe itself") as client:
+                info = client.info()
+            # Only the name of its data folder tells which ids the containers' root has.
+            root = re.search(r"/(\d+)\.(\d+)$", info["DockerRootDir"])
+            remaps = "name=userns" in (info.get("SecurityOptions") or ())
+            self._remapped = (int(root[1]), int(root[2])) if root and remaps else (0, 0)
+        root_uid, root_gid = self._remapped
+        return uid - root_uid if uid >= root_uid else uid, gid - root_gid if gid >= root_gid else gid
 
     def top(self, container: str) -> list[dict[str, str]]:
         """Its processes as the engine's `ps` shows them; none if it is not running."""

@@ -40,7 +40,7 @@ def event_of(found: Mapping[str, Any]) -> Event | None:
 class DockerEvents:
     def __init__(self, api: Api, label: str | None) -> None:
         filters = {"type": ["container"], "event": list(KINDS)} | ({"label": [label]} if label else {})
-        self._address = api.address
+        self._api = api
         self._closed = False
         with api.calling("report events") as client:
             # Docker answers before it subscribes. Asking for a replay from now covers that gap.
@@ -52,7 +52,9 @@ class DockerEvents:
         with suppress(*BROKEN, ValueError, AttributeError):
             yield from filter(None, map(event_of, self._stream))
         if not self._closed:
-            raise EngineError(f"Docker at {self._address} stopped sending events: check that it is running")
+            api = self._api
+            api.socket_unit.disconnected()
+            raise EngineError(f"{api.name} at {api.address} stopped sending events: check that it is running")
 
     def close(self) -> None:
         self._closed = True

@@ -179,7 +179,10 @@ class ExecFilesystem(ArchiveFilesystem):
         """Each answer costs the engine a run of `ps`, so one serves a whole poll."""
         if time.monotonic() >= self._top[0]:
             rows = self._api.top(self._container.id)
-            found = [Process(0, 0, tuple(row.get("CMD", "").split(" ")), {}, None) for row in rows]
+            found = [
+                Process(0, 0, tuple(row.get("CMD", row.get("COMMAND", "")).split(" ")), {}, None)
+                for row in rows
+            ]
             self._top = time.monotonic() + TOP_LASTS, found
         return self._top[1]
 

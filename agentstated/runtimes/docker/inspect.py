@@ -24,6 +24,11 @@ def state_of(status: str) -> State:
     match status:
         case "created" | "running" | "paused":
             return status
+        # Podman's words.
+        case "configured" | "initialized":
+            return "created"
+        case "stopping":
+            return "running"
     return "stopped"
 
 

@@ -1,4 +1,4 @@
-"""Docker, as the rest of the program sees it. Safe to share between threads."""
+"""The `Runtime` for Docker, and for Podman through the same API."""
 
 import re
 import threading
@@ -6,29 +6,32 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
 from weakref import WeakValueDictionary
 
 from agentstated.errors import EngineError, NotFoundError
 from agentstated.logs import log
 from agentstated.runtimes.access import Access, FetchedImage
-from agentstated.runtimes.base import EarlyAttach, ExitDelay, IsAgent
+from agentstated.runtimes.base import EarlyAttach, ExitDelay, IsAgent, Reach
 from agentstated.runtimes.container import Container, State
 from agentstated.runtimes.docker.client import OWN_CONTAINER, Api, RejectedError
 from agentstated.runtimes.docker.events import DockerEvents
-from agentstated.runtimes.docker.inspect import Json, describe, state_of
+from agentstated.runtimes.docker.images import ImageConfigs
+from agentstated.runtimes.docker.inspect import describe, state_of
+from agentstated.runtimes.docker.server_process import ServerProcess, SocketUnit, server_process
 from agentstated.runtimes.docker.signals import DockerSignals
 from agentstated.runtimes.freezer import Freezer
-from agentstated.runtimes.procfs import early_attach
+from agentstated.runtimes.procfs import early_attach, user_namespace
 from agentstated.runtimes.procfs.access import DirectAccess
-from agentstated.runtimes.procfs.exit_delay import OutputStreams
+from agentstated.runtimes.procfs.exit_delay import OutputStreams, PoststopHook
 from agentstated.runtimes.procfs.pinned_process import PinnedProcess, UnreachableError
-from agentstated.runtimes.procfs.process_table import ProcessTable
+from agentstated.runtimes.procfs.process_table import ProcessTable, conmon_options
 from agentstated.runtimes.workspace import own_labels, workspace_of
 from agentstated.settings import AccessMode
 
 # Under these, the pid on the host is a sandbox's, and its root is not the container's.
 SANDBOXES = re.compile("runsc|gvisor|kata|firecracker|krun")
-# How long Docker may go on calling a container running after its last process has gone.
+# How long an engine may go on calling a container running after its last process has gone.
 EXIT_LAG = 3.0
 # A container that was made to read an image, and is this many seconds old, was left by a crash.
 LEFT_OVER = 600
@@ -36,25 +39,48 @@ REFERENCE = re.compile(r"/?[A-Za-z0-9][\w.-]*", re.ASCII)
 
 
 class DockerRuntime:
-    def __init__(self, host_id: str, is_agent: IsAgent = lambda _: False) -> None:
+    def __init__(
+        self, host_id: str, is_agent: IsAgent = lambda _: False, state_dir: str | None = None
+    ) -> None:
         self.host_id, self._is_agent = host_id, is_agent
         self._api = Api()
-        self.name = "Docker"
-        local = self._api.socket_path is not None
-        self.early_attach: EarlyAttach | None = self._attach_at_start if local else None
-        self.exit_delay: ExitDelay | None = OutputStreams() if local else None
         self._table = ProcessTable()
         self._attached: WeakValueDictionary[str, DirectAccess] = WeakValueDictionary()
-        self._image = lru_cache(256)(self._inspect_image)
+        self._images = ImageConfigs(self._api, Path(state_dir, "images") if state_dir else None)
         self._report_once = lru_cache(1024)(self._report_ignored)
+        self._subscribed = False
+        self._server: ServerProcess | None = None
+
+    @property
+    def name(self) -> str:
+        return self._api.name
+
+    @property
+    def early_attach(self) -> EarlyAttach | None:
+        return self._attach_at_start if self._api.socket_path else None
+
+    @property
+    def exit_delay(self) -> ExitDelay | None:
+        if not self._api.socket_path:
+            return None
+        return PoststopHook() if self._api.is_podman else OutputStreams()
+
+    def reach(self) -> Reach:
+        if server := self._server:
+            if user_namespace.can_join(server.pid):
+                return Reach.AFTER_EXEC
+            if user_namespace.is_out_of_reach(server.pid):
+                return Reach.FROM_A_NEW_PROCESS
+        return Reach.BEST
 
     def version(self) -> str:
         with self._api.calling("tell its version") as client:
             return str(client.version()["Version"])
 
     def containers(self, label: str | None = None) -> dict[str, State]:
-        states = {}
-        for found in self._api.listing(label=label) if label else self._api.listing():
+        states, listed = {}, self._api.listing(label=label) if label else self._api.listing()
+        self._images.keep_only({found["ImageID"] for found in listed})
+        for found in listed:
             if not any(name.startswith(f"/{OWN_CONTAINER}") for name in found["Names"] or ()):
                 states[found["Id"]] = state_of(found["State"])
             elif found["State"] == "created" and time.time() - found["Created"] > LEFT_OVER:
@@ -63,30 +89,37 @@ class DockerRuntime:
         return states
 
     def events(self, label: str | None = None) -> DockerEvents:
+        if self._subscribed:
+            self._api.connect()
+        self._subscribed = True
+        self._server = server_process(path) if (path := self._api.socket_path) else None
+        self._api.socket_unit = SocketUnit(self._server)
         return DockerEvents(self._api, label)
 
     def inspect(self, ref: str) -> Container:
         if (access := self._attached.get(ref)) and access.holds_engine():
-            # Docker would not answer until our own hold ended.
+            # The engine would not answer until our own hold ended.
             return replace(access.container, state="stopped", pid=0)
         if not REFERENCE.fullmatch(ref):
             raise NotFoundError(f"{ref!r} is not the name or id of a container: see `docker ps -a`")
         with self._api.calling("describe a container", ref) as client:
             found = client.inspect_container(ref.lstrip("/"))
-        try:
-            image = self._image(found["Image"])
-        except NotFoundError:
-            image = None
+        image = self._images.get(found["Image"])
         volumes = (mount["Name"] for mount in found.get("Mounts") or () if mount["Type"] == "volume")
         shared = [name for name in volumes if self._api.statuses(volume=name).keys() - {found["Id"]}]
         container = describe(found, image, shared, self.host_id)
+        if self._api.is_podman and self._api.socket_path and container.pid:
+            # Podman calls every runtime "oci".
+            with suppress(OSError, IndexError):
+                container = replace(container, runtime=Path(conmon_options(container.pid, "-r")[0]).name)
         if container.ignored:
             self._report_once(container.name, ", ".join(container.ignored), image is None)
         return container
 
     def preview(self, container: str) -> Container | None:
         for found in self._api.listing(id=container):
-            labels = own_labels(found["Labels"] or {}, self._image(found["ImageID"]).get("Labels") or {})
+            image = self._images.get(found["ImageID"])
+            labels = own_labels(found["Labels"] or {}, image and image["Labels"])
             name = found["Names"][0].lstrip("/")
             workspace = workspace_of(name, labels, {}, self.host_id)
             return Container(container, name, workspace, state="created", labels=labels)
@@ -138,7 +171,7 @@ class DockerRuntime:
                 if mode == "direct":
                     raise EngineError(
                         f"no direct access to {container.name}: {reason}; "
-                        "run as root on the Docker host, or set access to auto"
+                        "run as root on the engine's host, or set access to auto"
                     )
                 return self._through_api(latest, reason)
             container = latest
@@ -199,10 +232,6 @@ class DockerRuntime:
         from agentstated.runtimes.docker.exec_access import ExecAccess
 
         return ExecAccess(self._api, container, reason, self._is_agent)
-
-    def _inspect_image(self, image: str) -> Json:
-        with self._api.calling("describe an image", image) as client:
-            return client.inspect_image(image).get("Config") or {}
 
     @staticmethod
     def _report_ignored(name: str, keys: str, image_gone: bool) -> None:

@@ -9,16 +9,15 @@ import select
 import stat
 import threading
 from contextlib import closing, suppress
-from pathlib import Path
 
 from agentstated.fs.local import LocalFilesystem
 from agentstated.fs.safe_open import fd_path
 from agentstated.runtimes.container import Container, short_id
-from agentstated.runtimes.procfs.process_table import parent_of
+from agentstated.runtimes.procfs.process_table import conmon_options, parent_of
 
 MAX_HOLD = 10.0
-# Where Podman looks for hooks by default, for every user, and where it looks for root's.
-HOOKS = ("/usr/share/containers/oci/hooks.d/agentstated.json", "/etc/containers/oci/hooks.d/agentstated.json")
+HOOK = "agentstated.json"
+DEFAULT_HOOKS = "/usr/share/containers/oci/hooks.d"
 
 
 def readable(fds: list[int], timeout: float | None) -> list[int]:
@@ -90,17 +89,17 @@ class PoststopHook:
 
     def handles(self, container: str, pid: int) -> list[int]:
         try:
-            conmon = parent_of(pid)
-            words = os.fsdecode(Path(f"/proc/{conmon}/cmdline").read_bytes()).split("\0")
-            bundle = words[words.index("-b") + 1]
-            with closing(LocalFilesystem(os.open(f"/proc/{conmon}/root", os.O_PATH))) as engine:
+            bundle, folders = conmon_options(pid, "-b")[0], conmon_options(pid, "--hooks-dir")
+            with closing(LocalFilesystem(os.open(f"/proc/{parent_of(pid)}/root", os.O_PATH))) as engine:
                 # Podman chooses a container's hooks as it writes this file, at each start.
                 config = engine.stat(f"{bundle}/config.json")
-                hooks = filter(None, map(engine.stat, HOOKS))
+                hooks = filter(
+                    None, (engine.stat(f"{folder}/{HOOK}") for folder in folders or [DEFAULT_HOOKS])
+                )
                 if not (config and any(hook.ctime_ns <= config.ctime_ns for hook in hooks)):
                     return []
                 lock = os.open(fd_path(engine.handles.folder(bundle).fd), os.O_RDONLY)
-        except (OSError, ValueError):
+        except (OSError, IndexError):
             return []
         try:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)

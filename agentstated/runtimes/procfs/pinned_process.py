@@ -10,6 +10,7 @@ from agentstated.runtimes.base import ExitDelay
 from agentstated.runtimes.procfs.exit_delay import Hold, readable
 from agentstated.runtimes.procfs.process_table import groups_of
 from agentstated.runtimes.procfs.root_mount import RootMount
+from agentstated.runtimes.procfs.user_namespace import CAP_DAC_OVERRIDE, has_capability
 
 
 class UnreachableError(Exception):
@@ -29,7 +30,7 @@ class PinnedProcess:
             try:
                 self._open(container, stack)
             except PermissionError:
-                raise UnreachableError("this user may not look into its processes") from None
+                raise UnreachableError("this user may not look into its processes or files") from None
             except OSError as error:
                 reason = f"its first process cannot be opened from here ({error.strerror})"
                 raise UnreachableError(reason, maybe_dead=True) from None
@@ -51,6 +52,11 @@ class PinnedProcess:
         self.root = kept(os.open(f"/proc/{pid}/root", os.O_PATH | os.O_DIRECTORY))
         self.pid_namespace = os.stat(f"/proc/{pid}/ns/pid").st_ino
         self.owners = owners_of(pid)
+        # The owner of a user namespace may look into its processes, but not into its other users' folders.
+        if self.owners and not has_capability(CAP_DAC_OVERRIDE):
+            raise UnreachableError("its files belong to ids that this process may not act as")
+        # FUSE can refuse even root.
+        os.close(os.open(".", os.O_RDONLY, dir_fd=self.root))
         self.hold = Hold(
             container, self.pidfd, self.exit_delay.handles(container, pid) if self.exit_delay else []
         )

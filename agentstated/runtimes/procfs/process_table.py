@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import pairwise
 
 from agentstated.fs.base import Process
 from agentstated.fs.idmap import Owners
@@ -19,7 +20,8 @@ FRESH = 0.005
 MAX_PROCESSES = 1024
 MAX_READ = 256 << 10
 MAX_TOTAL = 16 << 20
-CONTAINER_ID = re.compile("[0-9a-f]{64}")
+# Podman puts conmon in a cgroup that is named after the container too.
+CONTAINER_ID = re.compile("(?<!conmon-)[0-9a-f]{64}")
 
 
 def _read(path: str, folder: int | None = None) -> str:
@@ -32,6 +34,14 @@ def _read(path: str, folder: int | None = None) -> str:
 
 def parent_of(pid: int) -> int:
     return int(_read(f"/proc/{pid}/stat").rpartition(")")[2].split()[1])
+
+
+def conmon_options(pid: int, option: str) -> list[str]:
+    """The values that Podman gave to the parent of a container's first process, or to its exit command."""
+    words = [
+        word for word in _read(f"/proc/{parent_of(pid)}/cmdline").split("\0") if word != "--exit-command-arg"
+    ]
+    return [value for name, value in pairwise(words) if name == option]
 
 
 def groups_of(path: str, folder: int | None = None) -> list[str]:

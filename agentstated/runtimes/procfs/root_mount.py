@@ -11,17 +11,16 @@ import re
 import select
 import threading
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
-from pathlib import Path
+from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple
 
 from agentstated.fs.idmap import Owners
 from agentstated.fs.layers import LayeredFilesystem
 from agentstated.fs.safe_open import Handles
 from agentstated.runtimes.procfs.process_table import parent_of
+from agentstated.runtimes.procfs.user_namespace import CAP_SYS_ADMIN, has_capability, is_initial
 
 _KERNEL, _FUSE = "overlay", "fuse.fuse-overlayfs"
-_CAP_SYS_ADMIN = 21
 
 
 class _Entry(NamedTuple):
@@ -39,17 +38,16 @@ class RootMount:
         self._entry: _Entry | None = None
         self._mounted = False
         self._resources = ExitStack()
-        try:
+        # What cannot be learned here, about the mount or the image, is asked of the engine.
+        with suppress(OSError):
             parent = parent_of(pid)
             # Both stay usable once the parent has exited.
             self._table = self._resources.enter_context(io.FileIO(f"/proc/{parent}/mountinfo"))
+            entry = self._find()
+            self._mounted = entry is not None
             self._engine_root = os.open(f"/proc/{parent}/root", os.O_PATH | os.O_DIRECTORY)
             self._resources.callback(os.close, self._engine_root)
-            self._entry = self._find()
-        except OSError:
-            # Then the engine is asked instead, about both the mount and the image.
-            self._resources.close()
-        self._mounted = self._entry is not None
+            self._entry = entry
 
     @property
     def mounted(self) -> bool:
@@ -70,10 +68,10 @@ class RootMount:
             paths, prefixes = reported, ["trusted.overlay.", "user.overlay.", "user.fuseoverlayfs."]
         elif "userxattr" in self._entry.options:
             paths, prefixes = _lower_folders(self._entry), ["user.overlay."]
-        elif _sees_trusted_xattrs():
+        elif has_capability(CAP_SYS_ADMIN) and is_initial():
             paths, prefixes = _lower_folders(self._entry), ["trusted.overlay."]
         else:
-            # An opaque folder would seem to hold the files that it hides.
+            # The kernel would hide the trusted attributes, and an opaque folder seem to hold deleted files.
             return None
         try:
             with closing(Handles(os.dup(self._engine_root))) as handles, ExitStack() as opened:
@@ -123,10 +121,3 @@ def _lower_folders(entry: _Entry) -> list[str]:
     # To fit many layers in the options, engines name them relative to the folder that holds them all.
     home = posixpath.dirname(posixpath.dirname(upper if upper.startswith("/") else entry.path))
     return [posixpath.normpath(posixpath.join(home, path)) for path in lower]
-
-
-def _sees_trusted_xattrs() -> bool:
-    """Without CAP_SYS_ADMIN in the first user namespace, the kernel silently leaves them out."""
-    effective = re.findall(r"\nCapEff:\s*(\w+)", Path("/proc/self/status").read_text())[0]
-    whole_range = Path("/proc/self/uid_map").read_text().split() == ["0", "0", "4294967295"]
-    return whole_range and bool(int(effective, 16) >> _CAP_SYS_ADMIN & 1)
