@@ -43,7 +43,7 @@ class ExitDelay(Protocol):
     advice: str
 
     def handles(self, container: str, pid: int) -> list[int]:
-        """File descriptors, for the caller to close. The engine waits while one is open, up to a limit."""
+        """File descriptors, for the caller to close. The engine waits while one is open."""
 
 
 class Runtime(Protocol):

@@ -71,7 +71,7 @@ def test_events_leave_out_our_own_execs(containers):
             access.found_state()
             assert access.filesystem.pid_namespace()
             box.exec("true")
-            box.stop()
+            box.kill()
         assert [event.kind.name for event in islice(events, 5)] == [
             "CREATED",
             "STARTED",

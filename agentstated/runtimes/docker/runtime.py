@@ -20,6 +20,7 @@ from agentstated.runtimes.docker.images import ImageConfigs
 from agentstated.runtimes.docker.inspect import describe, state_of
 from agentstated.runtimes.docker.server_process import ServerProcess, SocketUnit, server_process
 from agentstated.runtimes.docker.signals import DockerSignals
+from agentstated.runtimes.events import Events
 from agentstated.runtimes.freezer import Freezer
 from agentstated.runtimes.procfs import early_attach, user_namespace
 from agentstated.runtimes.procfs.access import DirectAccess
@@ -88,13 +89,18 @@ class DockerRuntime:
                     self.remove(found["Id"])
         return states
 
-    def events(self, label: str | None = None) -> DockerEvents:
+    def events(self, label: str | None = None) -> Events:
         if self._subscribed:
             self._api.connect()
         self._subscribed = True
         self._server = server_process(path) if (path := self._api.socket_path) else None
         self._api.socket_unit = SocketUnit(self._server)
-        return DockerEvents(self._api, label)
+        events = DockerEvents(self._api, label)
+        if self._api.is_podman and self._api.socket_path:
+            from agentstated.runtimes.docker.creations import with_early_creations
+
+            return with_early_creations(self._api, events, label)
+        return events
 
     def inspect(self, ref: str) -> Container:
         if (access := self._attached.get(ref)) and access.holds_engine():

@@ -1,18 +1,24 @@
 """Keeping the engine from removing a container until its last files are read.
 
-Each way of doing so is a set of open files, so a hold ends when this process does. Each has a time limit.
+Each way of doing so is a set of open files, which the `holder` process keeps for a limited time.
 """
 
 import fcntl
 import os
 import select
+import socket
 import stat
+import subprocess
+import sys
 import threading
 from contextlib import closing, suppress
+from subprocess import DEVNULL
 
 from agentstated.fs.local import LocalFilesystem
 from agentstated.fs.safe_open import fd_path
-from agentstated.runtimes.container import Container, short_id
+from agentstated.logs import log
+from agentstated.runtimes.container import Container
+from agentstated.runtimes.procfs import holder
 from agentstated.runtimes.procfs.process_table import conmon_options, parent_of
 
 MAX_HOLD = 10.0
@@ -50,9 +56,8 @@ def shim_stream(container: str, pid: int) -> str | None:
 class OutputStreams:
     """After an exit, containerd's shim and then dockerd each wait for the end of the container's output.
 
-    Being one more writer of those streams uses that time: 2 s for dockerd and, without a terminal, 2 or 10 s
-    for the shim, by its version. An unfinished upload would hold the container's lock for longer, but cannot
-    be withdrawn, and leaves the container stuck if the removal overtakes it.
+    Being one more writer of those streams uses that time. Docker 20.10 waits 4 s, or 2 s with a terminal,
+    and later versions may wait without limit.
     """
 
     advice = "its output stream cannot be held; use `agentstated run`, or drop --rm"
@@ -109,33 +114,66 @@ class PoststopHook:
         return [lock]
 
 
-class Hold:
-    """Keeps an `ExitDelay`'s handles open until `drop`, or for `MAX_HOLD` after the exit."""
+class _Holder:
+    """Our end of the one `holder` process. That starts when it is first needed, and again if it has died."""
 
-    def __init__(self, container: str, pidfd: int, handles: list[int]) -> None:
-        """Takes over the handles. `pidfd` must stay open until `drop` has returned."""
-        self.possible = bool(handles)
-        self._pidfd, self._handles = pidfd, handles
-        self._dropped = os.eventfd(0, os.EFD_CLOEXEC)
-        # Its own thread, so that the limit holds even if the reader is stuck.
-        self._thread = threading.Thread(target=self._keep, name=f"hold-{short_id(container)}", daemon=True)
-        self._thread.start()
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+
+    def send(self, fds: list[int]) -> None:
+        with self._lock:
+            if self._running and self._running[0].poll() is not None:
+                self._running[1].close()
+                self._running = None
+            if self._running is None:
+                ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+                command = [sys.executable, "-I", "-S", holder.__file__, str(MAX_HOLD)]
+                with theirs:
+                    # In a session of its own, a terminal's Ctrl-Z does not stop it with us.
+                    process = subprocess.Popen(
+                        command,
+                        stdin=theirs.fileno(),
+                        stdout=DEVNULL,
+                        stderr=DEVNULL,
+                        cwd="/",
+                        start_new_session=True,
+                    )
+                self._running = process, ours
+            socket.send_fds(self._running[1], [b"."], fds)
+
+
+_holder = _Holder()
+
+
+class Hold:
+    """Has an `ExitDelay`'s handles kept open until `drop`, or for `MAX_HOLD` after the exit."""
+
+    def __init__(self, pidfd: int, handles: list[int]) -> None:
+        """Takes over the handles."""
+        self._lock = threading.Lock()
+        self._pipe: int | None = None
+        try:
+            if handles:
+                theirs, self._pipe = os.pipe()
+                handles = [theirs, *handles]
+                _holder.send([pidfd, *handles])
+        except OSError as error:
+            log().warning("cannot delay a container's exit", cause=str(error))
+            self.drop()
+        finally:
+            for handle in handles:
+                os.close(handle)
+        self.possible = self._pipe is not None
 
     @property
     def active(self) -> bool:
-        return self.possible and self._thread.is_alive()
+        # A pipe whose other end is closed polls as an error.
+        with self._lock:
+            return self._pipe is not None and not readable([self._pipe], 0)
 
     def drop(self) -> None:
-        if self._dropped >= 0:
-            os.eventfd_write(self._dropped, 1)
-            self._thread.join()
-            os.close(self._dropped)
-            self._dropped = -1
-
-    def _keep(self) -> None:
-        try:
-            if self._dropped not in readable([self._pidfd, self._dropped], None):
-                readable([self._dropped], MAX_HOLD)
-        finally:
-            for handle in self._handles:
-                os.close(handle)
+        with self._lock:
+            if self._pipe is not None:
+                os.close(self._pipe)
+                self._pipe = None

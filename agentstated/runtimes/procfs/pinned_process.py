@@ -57,9 +57,7 @@ class PinnedProcess:
             raise UnreachableError("its files belong to ids that this process may not act as")
         # FUSE can refuse even root.
         os.close(os.open(".", os.O_RDONLY, dir_fd=self.root))
-        self.hold = Hold(
-            container, self.pidfd, self.exit_delay.handles(container, pid) if self.exit_delay else []
-        )
+        self.hold = Hold(self.pidfd, self.exit_delay.handles(container, pid) if self.exit_delay else [])
         stack.callback(self.hold.drop)
         self.mount = RootMount(pid, self.root)
         stack.callback(self.mount.close)
