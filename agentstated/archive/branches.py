@@ -119,10 +119,10 @@ class Lineage:
         is, or if `extends` finds that its transcript continues that of one of the native heads.
         """
         lines = {writer: self.line(run) for writer, run in self._heads().items()}
-        families: dict[str, list[Run]] = {}
+        groups: dict[str, list[Run]] = {}
         for line in lines.values():
-            families.setdefault(line[-1].first.writer, []).extend(line)
-        roots = sorted((self.runs[writer] for writer in families), key=lambda run: run.started)
+            groups.setdefault(line[-1].first.writer, []).extend(line)
+        roots = sorted((self.runs[writer] for writer in groups), key=lambda run: run.started)
         if len({root.start.workspace for root in roots}) > 1:
             roots = earliest_first(roots)
         native: dict[str, Run] = {}
@@ -130,7 +130,7 @@ class Lineage:
             ours = root.start.workspace in {run.start.workspace for run in native.values()}
             heads = [run for writer, run in native.items() if writer in lines]
             if not native or ours or (root.start.lane != names.REPLACED and extends(root, heads)):
-                native.update({run.first.writer: run for run in families[root.first.writer]})
+                native.update({run.first.writer: run for run in groups[root.first.writer]})
         found = [
             Branch(
                 head=line[0].last,

@@ -44,7 +44,7 @@ class Codec:
     def recipients(self) -> list[str]:
         return sorted(str(recipient) for recipient in self._recipients)
 
-    def seal(self, data: bytes) -> bytes:
+    def encode(self, data: bytes) -> bytes:
         if not hasattr(self._local, "compressor"):
             self._local.compressor = zstandard.ZstdCompressor(level=_LEVEL, write_checksum=True)
         block: bytes = self._local.compressor.compress(data)

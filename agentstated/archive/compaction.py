@@ -78,8 +78,8 @@ def copy_blocks(objects: Objects, packer: Packer, places: Mapping[str, Place]) -
     members: dict[tuple[str, int, int], Members] = {}
     for key, (name, offset, length, start) in places.items():
         members.setdefault((name, offset, length), []).append((key, start))
-    for span, sealed in ahead(lambda span: (span, list(span.fetch(objects))), spans(places.values())):
-        for block, data in zip(span.blocks, sealed, strict=True):
+    for span, encoded in ahead(lambda span: (span, list(span.fetch(objects))), spans(places.values())):
+        for block, data in zip(span.blocks, encoded, strict=True):
             packer.add_block(data, members[span.name, *block])
 
 

@@ -16,9 +16,9 @@ MAX_BLOCK = 2 * MAX_PIECE
 # Pieces are fetched a window at a time, which bounds memory whatever the size of a file.
 _WINDOW = 12 << 20
 _WINDOWS_AHEAD = 4
-# They are unpacked only just before their use, a run at a time, so that the same memory serves again.
-_RUN = 1 << 20
-_RUNS_AHEAD = 4
+# They are unpacked only just before their use, a batch at a time, so that the same memory serves again.
+_BATCH = 1 << 20
+_BATCHES_AHEAD = 4
 # Skipping less than this costs less than another request.
 _GAP = 1 << 20
 
@@ -28,9 +28,9 @@ Block = tuple[int, int]
 _Where = tuple[str, int, int]
 
 
-class _Run(NamedTuple):
+class _Batch(NamedTuple):
     pieces: list[tuple[Piece, Place]]
-    sealed: dict[_Where, bytes]
+    encoded: dict[_Where, bytes]
 
 
 class Span(NamedTuple):
@@ -64,12 +64,12 @@ def spans(places: Iterable[Place]) -> list[Span]:
 def read_pieces(objects: Objects, pieces: Iterable[Piece], places: Mapping[str, Place]) -> Iterator[bytes]:
     """Each piece's bytes, in order. For many files, chain their pieces into one call."""
 
-    def fetch(window: list[Piece]) -> list[_Run]:
+    def fetch(window: list[Piece]) -> list[_Batch]:
         return objects.surviving(lambda view: _fetch(view, window, places))
 
-    runs = chain.from_iterable(ahead(fetch, _windows(pieces), _WINDOWS_AHEAD))
-    for run in ahead(partial(_open, objects), runs, _RUNS_AHEAD):
-        yield from run
+    batches = chain.from_iterable(ahead(fetch, _windows(pieces), _WINDOWS_AHEAD))
+    for batch in ahead(partial(_open, objects), batches, _BATCHES_AHEAD):
+        yield from batch
 
 
 def _windows(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
@@ -85,8 +85,8 @@ def _windows(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
         yield window
 
 
-def _fetch(objects: Objects, window: list[Piece], places: Mapping[str, Place]) -> list[_Run]:
-    """The window with its sealed blocks, cut into runs that share none."""
+def _fetch(objects: Objects, window: list[Piece], places: Mapping[str, Place]) -> list[_Batch]:
+    """The window with its encoded blocks, cut into batches that share none."""
     if objects.renewed:
         places = objects.relocate({key: places[key] for key, _ in window if key in places})
     try:
@@ -98,27 +98,27 @@ def _fetch(objects: Objects, window: list[Piece], places: Mapping[str, Place]) -
         with objects.blame(span.name):
             return dict(zip(((span.name, *block) for block in span.blocks), span.fetch(objects), strict=True))
 
-    sealed = {k: v for part in ahead(read, spans(place for _, place in located)) for k, v in part.items()}
+    encoded = {k: v for part in ahead(read, spans(place for _, place in located)) for k, v in part.items()}
     last_use = {place[:3]: index for index, (_, place) in enumerate(located)}
-    runs, first, size, needed_until = [], 0, 0, 0
+    batches, first, size, needed_until = [], 0, 0, 0
     for index, (piece, place) in enumerate(located):
         size, needed_until = size + piece[1], max(needed_until, last_use[place[:3]])
-        if needed_until == index and (size >= _RUN or index == len(located) - 1):
-            runs.append(_Run(located[first : index + 1], sealed))
+        if needed_until == index and (size >= _BATCH or index == len(located) - 1):
+            batches.append(_Batch(located[first : index + 1], encoded))
             first, size = index + 1, 0
-    return runs
+    return batches
 
 
-def _open(objects: Objects, run: _Run) -> list[bytes]:
+def _open(objects: Objects, batch: _Batch) -> list[bytes]:
     by_block: dict[_Where, list[int]] = {}
-    for index, (_, place) in enumerate(run.pieces):
+    for index, (_, place) in enumerate(batch.pieces):
         by_block.setdefault(place[:3], []).append(index)
-    found, checked = [b""] * len(run.pieces), dict[Piece, bytes]()
+    found, checked = [b""] * len(batch.pieces), dict[Piece, bytes]()
     for where, indexes in by_block.items():
         with objects.blame(where[0]):
-            data = objects.codec.open(run.sealed.pop(where), MAX_BLOCK)
+            data = objects.codec.open(batch.encoded.pop(where), MAX_BLOCK)
             for index in indexes:
-                piece, place = run.pieces[index]
+                piece, place = batch.pieces[index]
                 if piece not in checked:
                     checked[piece] = content = data[place[3] : place[3] + piece[1]]
                     if (digest(content), len(content)) != piece:

@@ -37,7 +37,7 @@ def frame(codec: Codec, header: Header, changes: bytes, places: dict[str, Place]
     """The checkpoint's digest, and the bytes that follow its inline data."""
     encoded = msgspec.json.encode(header)
     packing = msgspec.json.encode(Packing(places, codec.fingerprints))
-    blocks = [codec.seal(part) for part in (changes, packing, encoded)]
+    blocks = [codec.encode(part) for part in (changes, packing, encoded)]
     envelope = envelope_of(header, digest(encoded), (len(blocks[0]), len(blocks[1]), len(blocks[2])))
     return envelope.digest, b"".join([*blocks, b"\n", msgspec.json.encode(envelope), b"\n"])
 

@@ -34,7 +34,7 @@ class Layout(Struct, frozen=True, omit_defaults=True, dict=True):
     config: str = ""
     # The session's own folder under `temp`.
     scratch: str = ""
-    # `claude-<uid>`.
+    # The agent's folder for temporary files.
     temp: str = ""
     # The working directory.
     work: str = ""

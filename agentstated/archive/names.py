@@ -45,6 +45,7 @@ class Start(NamedTuple):
     parent: str | None = None
     # The parent writer is known to have stopped at this one's parent checkpoint.
     succeeds: bool = False
+    # Labels a branch that is not plain capture: `REPLACED`, `LATE`, or one of the SDK store's.
     lane: str = ""
 
 
@@ -66,14 +67,14 @@ class Point(NamedTuple):
         if not (self.start or self.closed or self.snapshot):
             # Counting down puts a writer's newest checkpoint first in a listing.
             return f"{LOG}{self.writer}.{_LAST - self.sequence:010}"
-        name = f"{MARKS}{self.writer}.{self.sequence:010}" + ".snapshot" * self.snapshot
+        name = f"{MARKS}{self.writer}.{self.sequence:010}" + (".snapshot" if self.snapshot else "")
         if start := self.start:
             name += f".start-{start.workspace}"
             if start.parent:
                 name += f".{'after' if start.succeeds else 'from'}-{start.parent}"
             if start.lane:
                 name += f".lane-{start.lane}"
-        return name + ".close" * self.closed
+        return f"{name}.close" if self.closed else name
 
 
 def point(name: str) -> Point | None:

@@ -41,11 +41,11 @@ class Objects:
         self._newer: Objects | None = None
         # Checkpoints hold small data inline, so what was fetched for a state serves its content too.
         self._cache, self._tails = ByteCache(_CACHE_BYTES), ByteCache(64 * _TAIL)
-        self._families: dict[str, rollups.Rollup] = {}
+        self._rolled: dict[str, rollups.Rollup] = {}
         self._rolling = threading.Lock()
 
     def keyless(self) -> "Objects":
-        """The same view, with what it has fetched so far, for reading and sealing in plaintext only."""
+        """The same view, with what it has fetched so far, for reading and writing in plaintext only."""
         twin = Objects(self.store, Codec(), self.session, self._listing)
         twin._cache = self._cache
         return twin
@@ -63,7 +63,7 @@ class Objects:
         return self.listed(names.MARKS) if self._listing is None else self._listing
 
     @once
-    def buried(self) -> set[str]:
+    def tombstoned(self) -> set[str]:
         """The writers that tombstones name."""
         writers: set[str] = set()
         for name in self.marks:
@@ -74,7 +74,7 @@ class Objects:
         return writers
 
     @once
-    def stand_ins(self) -> dict[str, rollups.RollupEnvelope]:
+    def rollup_envelopes(self) -> dict[str, rollups.RollupEnvelope]:
         """The rollups' envelopes, by name."""
 
         def read(name: str) -> tuple[str, rollups.RollupEnvelope]:
@@ -87,13 +87,13 @@ class Objects:
                 return name, rollups.envelope(name, tail)[0]
 
         found = (name for name in self.marks if name.startswith(names.ROLLUPS))
-        return dict(ahead(read, [name for name in found if names.writer_of(name) not in self.buried]))
+        return dict(ahead(read, [name for name in found if names.writer_of(name) not in self.tombstoned]))
 
     @once
     def pruned(self) -> rollups.Pruned:
         """What the rollups replace, all in one."""
         merged = rollups.Pruned()
-        for name, envelope in self.stand_ins.items():
+        for name, envelope in self.rollup_envelopes.items():
             merged.replaces.update(envelope.replaces)
             merged.envelopes.update(envelope.envelopes)
             merged.packs.update(envelope.packs)
@@ -101,19 +101,19 @@ class Objects:
         return merged
 
     def rolled(self, root: str) -> rollups.Rollup:
-        """What the rollups of one family hold. Families are removed apart, so none borrows from another."""
+        """What the rollups of one group hold. Groups are removed apart, so none borrows from another."""
         with self._rolling:
-            if root not in self._families:
+            if root not in self._rolled:
                 checkpoints, places, recipients = {}, {}, set[str]()
-                for name in self.stand_ins:
+                for name in self.rollup_envelopes:
                     if names.writer_of(name) == root:
                         with self.blame(name):
                             one = rollups.decode(self.codec, name, self.get(name))
                         checkpoints.update(one.checkpoints)
                         places.update({k: p for k, p in one.places.items() if p[0] not in self.pruned.roots})
                         recipients.update(one.recipients)
-                self._families[root] = rollups.Rollup(checkpoints, places, tuple(recipients))
-            return self._families[root]
+                self._rolled[root] = rollups.Rollup(checkpoints, places, tuple(recipients))
+            return self._rolled[root]
 
     def relocate(self, places: dict[str, Place]) -> dict[str, Place]:
         """The places as they are after pruning. Thinned pieces drop out."""
@@ -135,7 +135,7 @@ class Objects:
                 if not view._newer:
                     newer = Objects(self.store, self.codec, self.session)
                     newer.renewed = True
-                    if view.renewed and newer.stand_ins.keys() <= view.stand_ins.keys():
+                    if view.renewed and newer.rollup_envelopes.keys() <= view.rollup_envelopes.keys():
                         raise
                     view._newer = newer
 

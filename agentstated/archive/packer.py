@@ -32,7 +32,7 @@ _BLOCKS_AHEAD = 4
 # The digest of each piece in a block, and its offset there.
 Members = list[tuple[str, int]]
 
-_sealers = ThreadPoolExecutor(min(os.cpu_count() or 1, _BLOCKS_AHEAD), "seal")
+_encoders = ThreadPoolExecutor(min(os.cpu_count() or 1, _BLOCKS_AHEAD), "encode")
 
 
 class Packer:
@@ -57,7 +57,7 @@ class Packer:
         self._parts: list[bytes | memoryview] = []
         self._members: Members = []
         self._filled = 0
-        self._sealing: deque[tuple[Future[bytes], Members]] = deque()
+        self._encoding: deque[tuple[Future[bytes], Members]] = deque()
         self._written: list[tuple[int, int, Members]] = []
 
     def holds(self, key: str) -> bool:
@@ -71,13 +71,13 @@ class Packer:
         if key not in self.places and key not in self._unplaced:
             if len(data) >= BLOCK // 4:
                 # A large piece gets a block to itself, so that reading it costs nothing else.
-                self._seal_ahead()
+                self._encode_ahead()
             self._unplaced.add(key)
             self._members.append((key, self._filled))
             self._parts.append(data)
             self._filled += len(data)
             if self._filled >= BLOCK or len(data) >= BLOCK // 4:
-                self._seal_ahead()
+                self._encode_ahead()
         return key, len(data)
 
     def add_block(self, block: bytes, members: Members) -> None:
@@ -137,20 +137,20 @@ class Packer:
         self._parts, self._members, self._filled = [], [], 0
         return block
 
-    def _seal_ahead(self) -> None:
+    def _encode_ahead(self) -> None:
         if self._parts:
             data, members = self._take_block()
-            self._sealing.append((_sealers.submit(self._codec.seal, data), members))
+            self._encoding.append((_encoders.submit(self._codec.encode, data), members))
             self._collect(_BLOCKS_AHEAD)
 
     def _collect(self, leave: int) -> None:
-        while len(self._sealing) > leave:
-            sealed, members = self._sealing.popleft()
-            self.add_block(sealed.result(), members)
+        while len(self._encoding) > leave:
+            encoded, members = self._encoding.popleft()
+            self.add_block(encoded.result(), members)
 
     def _drain(self) -> None:
         data, members = self._take_block()
-        last = self._codec.seal(data) if members else None
+        last = self._codec.encode(data) if members else None
         self._collect(0)
         if last:
             self.add_block(last, members)

@@ -33,7 +33,7 @@ class RollupEnvelope(Struct, frozen=True):
     envelopes: dict[str, Envelope]
     # The packs that were made for it.
     packs: list[str]
-    # The digest of the sealed block before this line.
+    # The digest of the encoded block before this line.
     block: str = ""
 
 
@@ -43,15 +43,15 @@ class Pruned(Struct, frozen=True):
     replaces: dict[str, float] = field(default_factory=dict)
     envelopes: dict[str, Envelope] = field(default_factory=dict)
     packs: set[str] = field(default_factory=set)
-    # For each replaced object, the first writer of its family.
+    # For each replaced object, the first writer of its group.
     roots: dict[str, str] = field(default_factory=dict)
 
 
 def encode(
     codec: Codec, root: str, rollup: Rollup, replaces: dict[str, float], envelopes: dict[str, Envelope]
 ) -> tuple[str, bytes]:
-    """The name and the bytes of a rollup for the family of writers that starts with `root`."""
-    block = codec.seal(msgspec.json.encode(rollup))
+    """The name and the bytes of a rollup for the group of writers that starts with `root`."""
+    block = codec.encode(msgspec.json.encode(rollup))
     packs = sorted({place[0] for place in rollup.places.values() if place[0].endswith(names.KEPT)})
     line = msgspec.json.encode(RollupEnvelope(FORMAT, replaces, envelopes, packs, digest(block))) + b"\n"
     return _name(root, line), b"".join([block, b"\n", line])

@@ -27,7 +27,7 @@ from agentstated.errors import (
 )
 from agentstated.stores.store import Store
 
-# How many of the native writers a stranger's transcript is compared with.
+# How many of the native writers a foreign transcript is compared with.
 _COMPARED = 4
 # One forged name can claim any number of checkpoints. Beyond this many, a listing must bear it out.
 _TRUSTED_STEPS = 20_000
@@ -74,7 +74,7 @@ class Session:
     @once
     def dead(self) -> set[str]:
         """The writers that a tombstone names, and those that went on from one of them."""
-        dead = set(self.objects.buried)
+        dead = set(self.objects.tombstoned)
         starts = sorted((p.sequence, p.writer, p.start.parent or "") for p in self._points if p.start)
         for _, writer, parent in starts:
             if parent in dead:
@@ -252,13 +252,13 @@ class Session:
         """Each piece's bytes, in order. For many files, chain their pieces into one call."""
         return read_pieces(self.objects, pieces, state.places)
 
-    def _extends(self, stranger: Run, heads: list[Run]) -> bool:
+    def _extends(self, outsider: Run, heads: list[Run]) -> bool:
         """Whether a writer that started from nothing held a transcript that a native one had stored."""
         with suppress(DamagedError, DecryptionError, ThinnedError):
-            state = self.state(stranger.last)
+            state = self.state(outsider.last)
             if state.main not in state.files:
                 return False
-            theirs, began = self.file(state, state.files[state.main]), self._written(stranger.first)
+            theirs, began = self.file(state, state.files[state.main]), self._written(outsider.first)
             newest = sorted(heads, key=lambda run: -run.modified)[:_COMPARED]
             ends = {point for run in newest for point in self._ends_by(run.last, began)}
             for point in sorted(ends, key=self._written, reverse=True)[:_COMPARED]:

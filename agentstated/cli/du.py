@@ -12,15 +12,15 @@ from dataclasses import dataclass, field
 from agentstated.archive import names
 from agentstated.archive.archive import Archive
 from agentstated.archive.maintenance import inventory
-from agentstated.archive.maintenance.inventory import Holding
+from agentstated.archive.maintenance.inventory import SessionListing
 from agentstated.archive.names import Point
 from agentstated.archive.parallel import ahead
+from agentstated.archive.session import UNREADABLE
 from agentstated.cli import terminal
-from agentstated.errors import DamagedError, DecryptionError, Exit, NewerFormatError, NotFoundError
+from agentstated.errors import Exit, NotFoundError
 from agentstated.settings import Settings
 from agentstated.units import format_size
 
-_UNREADABLE = (DamagedError, DecryptionError, NewerFormatError)
 _NO_WORKSPACE = "(damaged, removed or still arriving)"
 
 
@@ -50,7 +50,7 @@ def run(args: Namespace, settings: Settings) -> int:
     workspaces: dict[str, _Workspace] = {}
     # One header for each workspace is enough to learn its name.
     samples: dict[str, tuple[str, Point]] = {}
-    for key, head, row in ahead(_measure, (h for h in inventory.holdings(archive) if not h.emptied)):
+    for key, head, row in ahead(_measure, (h for h in inventory.list_store(archive) if not h.emptied)):
         if wanted in (None, key):
             workspace = workspaces.setdefault(key, _Workspace(args.workspace or key or _NO_WORKSPACE))
             workspace.size += row.size
@@ -62,7 +62,7 @@ def run(args: Namespace, settings: Settings) -> int:
 
     def name(key: str) -> None:
         session, head = samples[key]
-        with suppress(*_UNREADABLE):
+        with suppress(*UNREADABLE):
             workspaces[key].workspace = archive.session(session).header(head).provenance.workspace
 
     list(ahead(name, samples))
@@ -77,15 +77,18 @@ def run(args: Namespace, settings: Settings) -> int:
     for workspace in found:
         sessions = workspace.sessions
         rows.append((format_size(workspace.size), sum(s.objects for s in sessions), workspace.workspace))
-        rows += ((format_size(s.size), s.objects, f"  {s.id}" + " (pinned)" * s.pinned) for s in sessions)
+        rows += (
+            (format_size(s.size), s.objects, f"  {s.id}" + (" (pinned)" if s.pinned else ""))
+            for s in sessions
+        )
     rows.append((format_size(total), sum(s.objects for w in found for s in w.sessions), "total"))
     terminal.print_table(("SIZE", "OBJECTS", "WORKSPACE / SESSION"), rows)
     return Exit.OK
 
 
-def _measure(holding: Holding) -> tuple[str, Point | None, _Session]:
-    row = _Session(holding.id, sum(holding.sizes.values()), len(holding.sizes), bool(holding.pins))
-    with suppress(*_UNREADABLE):
-        if holding.parts:
-            return holding.parts[0].workspace, holding.parts[0].head, row
+def _measure(listing: SessionListing) -> tuple[str, Point | None, _Session]:
+    row = _Session(listing.id, sum(listing.sizes.values()), len(listing.sizes), bool(listing.pins))
+    with suppress(*UNREADABLE):
+        if listing.units:
+            return listing.units[0].workspace, listing.units[0].head, row
     return "", None, row

@@ -23,12 +23,12 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace, settings: Settings) -> int:
     archive = Archive.from_settings(settings)
     seen = overlay.with_spool(archive, settings)
-    holding = inventory.holding(archive, inventory.find(seen, args.session, args.workspace).id)
+    listing = inventory.list_session(archive, inventory.find(seen, args.session, args.workspace).id)
     if args.remove:
-        pins.unpin(holding)
+        pins.unpin(listing)
     else:
-        pins.pin(holding)
+        pins.pin(listing)
         # A pruner may have got there first, and a pin on what has gone would be false comfort.
-        seen.find(holding.id)
-    print(f"{terminal.safe(holding.id)} is {'not pinned' if args.remove else 'pinned'}")
+        seen.find(listing.id)
+    print(f"{terminal.safe(listing.id)} is {'not pinned' if args.remove else 'pinned'}")
     return Exit.OK

@@ -14,8 +14,8 @@ from collections.abc import Iterable
 
 from agentstated.archive.archive import Archive
 from agentstated.archive.maintenance import inventory, verification
-from agentstated.archive.maintenance.inventory import Holding
-from agentstated.archive.maintenance.verification import Verdict
+from agentstated.archive.maintenance.inventory import SessionListing
+from agentstated.archive.maintenance.verification import Verification
 from agentstated.archive.parallel import ahead
 from agentstated.cli import terminal
 from agentstated.errors import Exit, NotFoundError, UsageError
@@ -40,52 +40,54 @@ def run(args: Namespace, settings: Settings) -> int:
     if head is not None and not re.fullmatch("[0-9a-f]{64}", head):
         raise UsageError("--head takes the 64 hexadecimal digits that `agentstated verify` prints")
     archive = Archive.from_settings(settings)
-    holdings: Iterable[Holding] = inventory.holdings(archive)
+    listings: Iterable[SessionListing] = inventory.list_store(archive)
     if args.session is not None:
         spooled = SpooledStore(archive.store, settings.state_dir)
         session = inventory.find(Archive(spooled, archive.codec), args.session, args.workspace).id
         if spooled.holds(session):
             terminal.warn(f"what this host's spool still holds of session {session} is not checked")
-        holdings = [inventory.holding(archive, session)]
+        listings = [inventory.list_session(archive, session)]
 
-    def check(holding: Holding) -> Verdict:
-        verdict = Verdict(holding.id) if holding.emptied else verification.verify(holding, head)
+    def check(listing: SessionListing) -> Verification:
+        result = Verification(listing.id) if listing.emptied else verification.verify(listing, head)
         # A pruner or a writer at work can make one listing look like damage.
-        if verdict.problems and (fresh := inventory.holding(archive, holding.id)).times != holding.times:
+        if result.problems and (fresh := inventory.list_session(archive, listing.id)).times != listing.times:
             return verification.verify(fresh, head)
-        return verdict
+        return result
 
-    verdicts = []
-    for verdict in ahead(check, holdings, _SESSIONS_AT_ONCE):
-        if verdict.heads or verdict.problems or verdict.locked:
-            verdicts.append(verdict)
+    results = []
+    for result in ahead(check, listings, _SESSIONS_AT_ONCE):
+        if result.heads or result.problems or result.locked:
+            results.append(result)
             if not args.json:
-                _print(verdict)
-    if args.session is not None and not verdicts:
+                _print(result)
+    if args.session is not None and not results:
         raise NotFoundError(f"session {args.session} has no checkpoint in {archive.store.url}")
-    damaged, locked = sum(bool(v.problems) for v in verdicts), sum(bool(v.locked) for v in verdicts)
+    damaged, locked = sum(bool(v.problems) for v in results), sum(bool(v.locked) for v in results)
     if args.json:
-        terminal.print_json([{"ok": not v.problems and not v.locked, **vars(v)} for v in verdicts])
+        terminal.print_json([{"ok": not v.problems and not v.locked, **vars(v)} for v in results])
     elif args.session is None:
-        print(f"sessions: {len(verdicts)}, damaged: {damaged}" + f", not checked: {locked}" * bool(locked))
+        print(
+            f"sessions: {len(results)}, damaged: {damaged}" + (f", not checked: {locked}" if locked else "")
+        )
     return Exit.DAMAGED if damaged else Exit.KEY if locked else Exit.OK
 
 
-def _print(verdict: Verdict) -> None:
-    if verdict.problems:
+def _print(result: Verification) -> None:
+    if result.problems:
         outcome = terminal.paint("DAMAGED", "red")
-    elif verdict.locked:
-        outcome = terminal.paint(f"not checked: {verdict.locked}", "yellow")
+    elif result.locked:
+        outcome = terminal.paint(f"not checked: {result.locked}", "yellow")
     else:
-        outcome = f"{terminal.paint('ok', 'green')}  checkpoints: {verdict.checkpoints}, "
-        outcome += format_size(verdict.size) + ", some versions thinned" * bool(verdict.thinned)
-    print(f"{terminal.safe(verdict.id)}  {outcome}")
-    for name, problem in verdict.problems.items():
+        outcome = f"{terminal.paint('ok', 'green')}  checkpoints: {result.checkpoints}, "
+        outcome += format_size(result.size) + (", some versions thinned" if result.thinned else "")
+    print(f"{terminal.safe(result.id)}  {outcome}")
+    for name, problem in result.problems.items():
         print(terminal.safe(f"  {name}: {problem}"))
-    for head in verdict.heads:
+    for head in result.heads:
         print(f"  head {head.checkpoint}  {head.digest or '(unreadable)'}")
-        if verdict.problems:
+        if result.problems:
             print(f"    last good checkpoint: {head.last_good or 'none'}")
-    if verdict.recorded:
-        later = f"later checkpoints: {verdict.later}" if verdict.later else "nothing follows it"
-        print(f"  the recorded digest is checkpoint {verdict.recorded}; {later}")
+    if result.recorded:
+        later = f"later checkpoints: {result.later}" if result.later else "nothing follows it"
+        print(f"  the recorded digest is checkpoint {result.recorded}; {later}")

@@ -184,7 +184,7 @@ class Catalog:
         if row.problem or (row.encrypted and not codec.recipients):
             return known._replace(bound=row.time or inf, row=None)
         encoded = msgspec.json.encode(row)
-        return known._replace(bound=row.time, row=codec.seal(encoded) if row.encrypted else encoded)
+        return known._replace(bound=row.time, row=codec.encode(encoded) if row.encrypted else encoded)
 
     def _decode(self, data: bytes | None) -> Row | None:
         if data is None:

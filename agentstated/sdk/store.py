@@ -124,15 +124,15 @@ class SessionStore:
             if key.subpath in self._reader(thread, key).subpaths(key):
                 thread.open(context, key).remove(key)
             return
-        holding = inventory.holding(context.archive, key.session)
-        runs = holding.session.lineage.runs
+        listing = inventory.list_session(context.archive, key.session)
+        runs = listing.session.lineage.runs
         workspace = context.workspace and names.workspace_key(context.workspace)
         writers = {
             writer
             for writer, run in runs.items()
             if run.start.lane == keys.lane(key.project) and workspace in (None, run.start.workspace)
         }
-        if writers and holding.pins:
+        if writers and listing.pins:
             raise RefusedError(f"session {key.session} is pinned, so nothing was deleted: unpin it first")
         if any(run.start.parent in writers for writer, run in runs.items() if writer not in writers):
             raise RefusedError(
@@ -141,7 +141,7 @@ class SessionStore:
             )
         thread.sessions.pop((context, key), None)
         if writers:
-            removal.Remover(context.archive.store, time.time()).delete(removal.of_writers(holding, writers))
+            removal.Remover(context.archive.store, time.time()).delete(removal.of_writers(listing, writers))
             catalog.forget(context.settings, [key.session])
 
 

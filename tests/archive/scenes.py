@@ -93,7 +93,7 @@ class MemoryStore(Store):
                 self.data.pop(key, None)
 
 
-class Scribe:
+class FileWriter:
     """A writer that takes whole files. `files` is what they should read back as."""
 
     def __init__(self, archive, session="s", *, host="h", workspace="w", retain=None, base=None, **options):
@@ -148,36 +148,36 @@ def memory(codec=None):
 
 def worked(archive, session="s", **options):
     """A closed session with drafts, a deleted file and a snapshot."""
-    scribe = Scribe(archive, session, **options)
-    scribe.say(b"one\n", {"work/a": b"first draft", "work/gone": b"early", "memory/m": b"old memory"})
-    scribe.say(b"two\n", {"work/a": b"second draft", "work/gone": b"last words", "scratch/n": b"note"})
-    scribe.say(b"three\n", {"work/gone": None, "memory/m": b"new memory"}).snapshot()
-    return scribe.say(b"four\n", {"work/a": b"final"}, close=True)
+    author = FileWriter(archive, session, **options)
+    author.say(b"one\n", {"work/a": b"first draft", "work/gone": b"early", "memory/m": b"old memory"})
+    author.say(b"two\n", {"work/a": b"second draft", "work/gone": b"last words", "scratch/n": b"note"})
+    author.say(b"three\n", {"work/gone": None, "memory/m": b"new memory"}).snapshot()
+    return author.say(b"four\n", {"work/a": b"final"}, close=True)
 
 
-def entry(scribe, *parts, **fields):
-    pieces = tuple(map(scribe.writer.packer.add, parts))
+def entry(author, *parts, **fields):
+    pieces = tuple(map(author.writer.packer.add, parts))
     return Entry("artifact", 0o644, 1, size=sum(map(len, parts)), pieces=pieces, **fields)
 
 
 def edited(archive):
     """A closed session whose originals share objects, and pieces, with versions that thinning drops."""
-    scribe = Scribe(archive).say(b"one\n", {"work/a": b"draft"})
+    author = FileWriter(archive).say(b"one\n", {"work/a": b"draft"})
     changes = Changes(
         Layout("/p", work="/w"),
         deleted=["work/gone"],
         files={
-            "work/b": entry(scribe, b"head ", b"new tail", sparse=True, hard_link="7"),
-            "work/c": entry(scribe, b"passing", created=True),
+            "work/b": entry(author, b"head ", b"new tail", sparse=True, hard_link="7"),
+            "work/c": entry(author, b"passing", created=True),
         },
-        originals={"work/b": entry(scribe, b"head ", b"old tail"), "work/gone": entry(scribe, b"was here")},
+        originals={"work/b": entry(author, b"head ", b"old tail"), "work/gone": entry(author, b"was here")},
         bases={"work": BASE},
         lagging=["work/build"],
     )
-    scribe.writer.commit(changes, Summary(call="call-1"))
+    author.writer.commit(changes, Summary(call="call-1"))
     for turn in range(6):
-        scribe.say(b"more\n", {"work/c": b"%d" % turn * 300})
-    return scribe.snapshot().say(b"last\n", {"work/a": b"final"}).snapshot().say(b"end\n", close=True)
+        author.say(b"more\n", {"work/c": b"%d" % turn * 300})
+    return author.snapshot().say(b"last\n", {"work/a": b"final"}).snapshot().say(b"end\n", close=True)
 
 
 def read(archive, point=None, session="s"):
@@ -204,4 +204,4 @@ def prune(archive, host="h", *, dry_run=False, **policy):
 
 
 def verify(archive, session="s", head=None):
-    return verification.verify(inventory.holding(archive, session), head)
+    return verification.verify(inventory.list_session(archive, session), head)

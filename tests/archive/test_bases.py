@@ -12,7 +12,7 @@ from tests.archive.scenes import (
     BASE,
     KEY,
     TRANSCRIPT,
-    Scribe,
+    FileWriter,
     edited,
     entry,
     keyed,
@@ -36,40 +36,40 @@ def originals(archive):
 
 @pytest.mark.parametrize("writing", [Codec(), keyed(KEY), public(KEY)], ids=["plain", "keyed", "public"])
 def test_originals_outlive_snapshots_and_thinning_and_go_with_the_files(writing):
-    scribe = edited(archive := memory(writing))
+    author = edited(archive := memory(writing))
     archive = Archive(archive.store, keyed(KEY) if writing.recipients else writing)
     kept = {"work/b": b"head old tail", "work/gone": b"was here"}
     assert originals(archive) == kept
     archive.store.wait(30)
     assert [action.action for action in prune(archive).actions] == ["thin"]
     assert (originals(archive), verify(archive).problems) == (kept, {})
-    assert archive.session("s").continues(scribe.writer.state)
-    assert scribe.writer.state.holders() <= {key.removeprefix("sessions/s/") for key in archive.store.data}
+    assert archive.session("s").continues(author.writer.state)
+    assert author.writer.state.holders() <= {key.removeprefix("sessions/s/") for key in archive.store.data}
     assert read(archive)["work/b"] == b"head new tail"
     prune(archive, files_max_age=1)
     assert (originals(archive), verify(archive).problems) == (dict.fromkeys(kept), {})
 
 
 def test_verify_reads_an_original():
-    scribe = Scribe(archive := memory()).say(b"one\n")
-    large = entry(scribe, random.Random(0).randbytes(2 << 20))
-    scribe.writer.commit(Changes(deleted=["work/a"], originals={"work/a": large}))
+    author = FileWriter(archive := memory()).say(b"one\n")
+    large = entry(author, random.Random(0).randbytes(2 << 20))
+    author.writer.commit(Changes(deleted=["work/a"], originals={"work/a": large}))
     [pack] = archive.store.keys("sessions/s/packs/")
     del archive.store.data[pack]
     assert verify(archive).problems == {pack.removeprefix("sessions/s/"): "missing"}
 
 
 def test_each_checkpoint_replaces_the_lagging_paths():
-    scribe = Scribe(archive := memory()).say(b"one\n")
+    author = FileWriter(archive := memory()).say(b"one\n")
     for lagging in (["work/a", "work/b"], ["work/b"], []):
-        scribe.writer.commit(Changes(lagging=lagging))
-        assert archive.session("s").state(scribe.point).lagging == lagging
-        assert archive.session("s").state(scribe.snapshot().point).lagging == lagging
+        author.writer.commit(Changes(lagging=lagging))
+        assert archive.session("s").state(author.point).lagging == lagging
+        assert archive.session("s").state(author.snapshot().point).lagging == lagging
     assert not verify(archive).problems
 
 
 def test_the_main_transcript_is_the_default_unless_the_summary_names_one():
-    writer = Scribe(memory()).writer
+    writer = FileWriter(memory()).writer
     assert writer.state.main == ""
     writer.commit(Changes())
     assert writer.state.main == TRANSCRIPT

@@ -13,7 +13,7 @@ from agentstated.settings import EncryptionSettings
 from agentstated.spool import files as spool_files
 from agentstated.state import directory
 from agentstated.stores.folder import FolderStore
-from tests.archive.scenes import KEY, Scribe, ids, public, read, worked
+from tests.archive.scenes import KEY, FileWriter, ids, public, read, worked
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ def test_prune_takes_its_policy_from_flags(archive, run):
 
 
 def test_rm_refuses_live_and_pinned_sessions_and_then_removes_none(archive, run):
-    Scribe(archive, "live").say(b"x")
+    FileWriter(archive, "live").say(b"x")
     worked(archive, "pinned")
     worked(archive, "plain")
     run("pin", "pin")
@@ -129,7 +129,7 @@ def test_upkeep_finds_a_session_that_is_only_in_the_spool(archive, run, tmp_path
 def test_prune_spares_a_session_that_goes_on_in_the_spool(archive, run, tmp_path):
     worked(archive, "done", retain=1e-6)
     first = worked(archive, retain=1e-6)
-    spool(archive, tmp_path, lambda: Scribe(archive, base=first).say(b"five\n", close=True))
+    spool(archive, tmp_path, lambda: FileWriter(archive, base=first).say(b"five\n", close=True))
     run("prune")
     assert ids(archive) == ["s"]
 
@@ -137,7 +137,7 @@ def test_prune_spares_a_session_that_goes_on_in_the_spool(archive, run, tmp_path
 def test_rm_of_a_workspace_asks_and_spares_other_workspaces(archive, run, monkeypatch):
     worked(archive, "a")
     theirs = worked(archive, workspace="v")
-    Scribe(archive).say(b"foreign", close=True)
+    FileWriter(archive).say(b"foreign", close=True)
     run("prune", "--thin-after", "0")
     monkeypatch.setattr("sys.stdin", io.StringIO("y\n"))
     assert "--yes" in run("rm", "--workspace", "w", code=Exit.USAGE)
@@ -185,7 +185,7 @@ def test_keygen_prints_settings_that_work_and_never_overwrites(archive, run, tmp
     assert path.stat().st_mode & 0o777 == 0o600
     assert "SECRET" not in printed
     codec = Codec.from_settings(EncryptionSettings(**tomllib.loads(printed)["encryption"]))
-    assert codec.recipients and codec.open(codec.seal(b"x"), 1) == b"x"
+    assert codec.recipients and codec.open(codec.encode(b"x"), 1) == b"x"
     assert "exists" in run("keygen", "-o", path, code=Exit.FAILED)
     assert path.read_text() == key
 
@@ -193,7 +193,7 @@ def test_keygen_prints_settings_that_work_and_never_overwrites(archive, run, tmp
 def test_on_s3_denied_deletes_harm_nothing_and_allowed_ones_prune(archive, run, wire, monkeypatch):
     monkeypatch.setenv("AGENTSTATED_STORE", wire.url)
     remote = Archive(wire.store(), Codec())
-    scribe = worked(remote)
+    author = worked(remote)
     worked(remote, "short", retain=0)
     wire.fail(403, code="AccessDenied", method="POST", times=None)
     assert "denies deletes" in run("prune", code=Exit.STORE)
@@ -202,5 +202,5 @@ def test_on_s3_denied_deletes_harm_nothing_and_allowed_ones_prune(archive, run, 
     wire.heal()
     assert len(run("prune", "--thin-after", "0", "--json")["actions"]) == 2
     assert ids(remote) == ["s"]
-    assert read(remote) == scribe.files
+    assert read(remote) == author.files
     run("verify")

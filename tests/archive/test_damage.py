@@ -15,7 +15,18 @@ from agentstated.archive.packer import Packer
 from agentstated.archive.records import Envelope, digest
 from agentstated.archive.sink import StoreSink
 from agentstated.errors import DamagedError, Error
-from tests.archive.scenes import KEY, TRANSCRIPT, Scribe, history, keyed, memory, prune, read, verify, worked
+from tests.archive.scenes import (
+    KEY,
+    TRANSCRIPT,
+    FileWriter,
+    history,
+    keyed,
+    memory,
+    prune,
+    read,
+    verify,
+    worked,
+)
 
 PREFIX = "sessions/s/"
 
@@ -27,7 +38,7 @@ def rich(codec):
     archive.store.wait(31)
     prune(archive)
     assert archive.session("s").continues(first.writer.state)
-    second = Scribe(archive, base=first)
+    second = FileWriter(archive, base=first)
     second.writer.packer.add(b"packed")
     second.writer.packer.flush()
     second.say(b"five\n", {"work/p": b"packed"}).say(b"six\n").snapshot().say(b"seven\n", close=True)
@@ -86,9 +97,9 @@ def leaves(value):
 
 def test_well_formed_but_hostile_records_give_only_our_errors():
     archive, pick = memory(), random.Random(2)
-    scribe = Scribe(archive).say(b"one\n", {"work/a": b"a"}).say(b"two\n", {"work/a": b"b"}, close=True)
-    key = PREFIX + scribe.point.name
-    data, sections = archive.store.data[key], archive.session("s").objects.sections(scribe.point)
+    author = FileWriter(archive).say(b"one\n", {"work/a": b"a"}).say(b"two\n", {"work/a": b"b"}, close=True)
+    key = PREFIX + author.point.name
+    data, sections = archive.store.data[key], archive.session("s").objects.sections(author.point)
     envelope, end = framing.last_line(data, Envelope)
     inline = data[: end - sum(envelope.sections)]
     refused = 0
@@ -99,11 +110,11 @@ def test_well_formed_but_hostile_records_give_only_our_errors():
         holder[at] = pick.choice(HOSTILE)
         records[2]["changes"] = digest(json.dumps(records[0]).encode())
         encoded = [json.dumps(record).encode() for record in records]
-        blocks = [archive.codec.seal(part) for part in encoded]
+        blocks = [archive.codec.encode(part) for part in encoded]
         line = json.loads(data[end:]) | {"digest": digest(encoded[2]), "sections": [*map(len, blocks)]}
         twin = Archive(archive.store.copy(), archive.codec)
         twin.store.data[key] = b"".join([inline, *blocks, b"\n", json.dumps(line).encode(), b"\n"])
-        found = read_everything(twin, [scribe.point])
+        found = read_everything(twin, [author.point])
         refused += not found
         assert found or verify(twin).problems
         prune(twin, thin_after=0)
@@ -113,15 +124,15 @@ def test_well_formed_but_hostile_records_give_only_our_errors():
 
 def test_a_forged_name_or_size_is_refused_without_a_large_allocation():
     archive = memory()
-    scribe = Scribe(archive).say(b"one\n")
-    archive.store.put(PREFIX + Point(scribe.point.writer, 7_000_000).name, b"")
+    author = FileWriter(archive).say(b"one\n")
+    archive.store.put(PREFIX + Point(author.point.writer, 7_000_000).name, b"")
     packer = zstandard.ZstdCompressor(level=1).compressobj(size=400 << 20)
     bomb = b"".join(packer.compress(bytes(1 << 20)) for _ in range(400)) + packer.flush()
     tracemalloc.start()
     try:
         with pytest.raises(DamagedError, match="missing"):
             read(archive)
-        assert verify(archive).heads[0].last_good == scribe.point.id
+        assert verify(archive).heads[0].last_good == author.point.id
         with pytest.raises(DamagedError, match="plausible size"):
             archive.codec.open(bomb, framing.MAX_RECORD)
         assert tracemalloc.get_traced_memory()[1] < 8 << 20
@@ -131,10 +142,10 @@ def test_a_forged_name_or_size_is_refused_without_a_large_allocation():
 
 def test_verify_names_the_damage_and_the_last_good_checkpoint():
     archive = memory()
-    first = Scribe(archive).say(b"one\n").say(b"two\n")
+    first = FileWriter(archive).say(b"one\n").say(b"two\n")
     second = first.point
     first.say(b"three\n", {"work/big": random.Random(0).randbytes(1_500_000)}, close=True)
-    Scribe(archive, base=first).say(b"four\n")
+    FileWriter(archive, base=first).say(b"four\n")
     assert verify(archive).heads[0].last_good == verify(archive).heads[0].checkpoint
     (pack,) = archive.store.keys(PREFIX + names.PACKS)
     del archive.store.data[pack]
@@ -149,22 +160,22 @@ def test_verify_names_the_damage_and_the_last_good_checkpoint():
 
 def test_a_recorded_head_shows_a_chain_that_was_cut_or_has_grown():
     archive = memory()
-    scribe = worked(archive)
+    author = worked(archive)
     recorded = verify(archive).heads[0].digest
-    assert recorded == scribe.writer.state.digest
+    assert recorded == author.writer.state.digest
     cut = Archive(archive.store.copy(), archive.codec)
-    del cut.store.data[PREFIX + scribe.point.name]
+    del cut.store.data[PREFIX + author.point.name]
     assert not verify(cut).problems
     assert recorded in verify(cut, head=recorded).problems
-    Scribe(archive, base=scribe).say(b"five\n").say(b"six\n")
+    FileWriter(archive, base=author).say(b"five\n").say(b"six\n")
     verdict = verify(archive, head=recorded)
-    assert (verdict.problems, verdict.recorded, verdict.later) == ({}, scribe.point.id, 2)
+    assert (verdict.problems, verdict.recorded, verdict.later) == ({}, author.point.id, 2)
 
 
 @pytest.mark.parametrize("forged", [b"one\ntwo\n", b"one\nTWO\n"])
 def test_a_snapshot_must_hold_the_same_bytes_as_its_chain(forged):
     archive = memory()
-    state = Scribe(archive).say(b"one\n").say(b"two\n").writer.state
+    state = FileWriter(archive).say(b"one\n").say(b"two\n").writer.state
     packer, changes = (
         Packer(StoreSink(archive.store), archive.codec, "s", state.point.writer, {}),
         state.whole(),

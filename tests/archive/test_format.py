@@ -15,7 +15,7 @@ from tests.archive.scenes import (
     KEY,
     OTHER_KEY,
     TRANSCRIPT,
-    Scribe,
+    FileWriter,
     history,
     keyed,
     memory,
@@ -37,47 +37,47 @@ class Model:
         self.random = random.Random(seed)
         self.archive = memory(writing)
         self.reader = Archive(self.archive.store, reading)
-        self.scribes, self.states, self.kept, self.summed = [Scribe(self.archive)], {}, set(), set()
+        self.authors, self.states, self.kept, self.summed = [FileWriter(self.archive)], {}, set(), set()
 
-    def commit(self, scribe, close=False):
+    def commit(self, author, close=False):
         pick, files = self.random, {}
         for path in pick.sample(PATHS, pick.randint(1, 3)):
             # Few distinct contents, so that files share pieces and return to old versions.
             data = b"%d" % pick.randrange(8) * pick.choice([1, 50])
             if pick.random() < 0.01:
                 data = pick.randbytes(1_200_000)
-            files[path] = pick.choice([data, data, *[scribe.files.get(path, b"") + data] * 3, None, b""])
+            files[path] = pick.choice([data, data, *[author.files.get(path, b"") + data] * 3, None, b""])
             if files[path] is None:
-                self.kept.add((scribe.point, path))
-        scribe.write(files, close=close)
-        self.states[scribe.point] = dict(scribe.files)
+                self.kept.add((author.point, path))
+        author.write(files, close=close)
+        self.states[author.point] = dict(author.files)
         if close:
-            self.kept.update((scribe.point, path) for path in PATHS)
+            self.kept.update((author.point, path) for path in PATHS)
 
     def step(self):
-        scribe, roll = self.random.choice(self.scribes), self.random.random()
-        if roll < 0.65 or not scribe.point:
-            self.commit(scribe, close=roll < 0.08)
-        elif roll < 0.82 and scribe.point not in self.summed:
-            self.summed.add(scribe.point)
-            scribe.snapshot(adopt=roll < 0.78)
+        author, roll = self.random.choice(self.authors), self.random.random()
+        if roll < 0.65 or not author.point:
+            self.commit(author, close=roll < 0.08)
+        elif roll < 0.82 and author.point not in self.summed:
+            self.summed.add(author.point)
+            author.snapshot(adopt=roll < 0.78)
         elif roll < 0.9:
-            self.scribes.append(fork := Scribe(self.archive, base=scribe))
+            self.authors.append(fork := FileWriter(self.archive, base=author))
             if roll < 0.86:
-                fork.writer.state = self.reader.session("s").state(scribe.point)
+                fork.writer.state = self.reader.session("s").state(author.point)
                 fork.writer.packer.places = fork.writer.state.places
             self.commit(fork)
         elif roll > 0.95:
             self.thin()
 
     def thin(self):
-        for scribe in self.scribes:
-            if scribe.writer.started:
-                self.commit(scribe, close=True)
+        for author in self.authors:
+            if author.writer.started:
+                self.commit(author, close=True)
         self.archive.store.wait(20)
         assert not prune(self.reader).failed
-        for scribe in self.scribes:
-            assert self.reader.session("s").continues(scribe.writer.state)
+        for author in self.authors:
+            assert self.reader.session("s").continues(author.writer.state)
 
     def check(self, *, bare=False):
         for point, files in self.states.items():
@@ -107,7 +107,7 @@ def test_any_history_reads_back_as_the_model_says(mode, seed):
 
 def test_copying_its_prefix_copies_a_session(tmp_path):
     archive = memory()
-    Scribe(archive, base=worked(archive)).say(b"five\n", close=True)
+    FileWriter(archive, base=worked(archive)).say(b"five\n", close=True)
     prune(archive, thin_after=0)
     copy = Archive(FolderStore(tmp_path), Codec())
     for key in archive.store.keys("sessions/s/"):
@@ -129,23 +129,23 @@ def test_a_newer_format_is_refused_by_name_and_not_pruned():
 
 def test_only_envelopes_are_cleartext():
     archive = memory(keyed(KEY))
-    scribe = worked(archive, workspace="private-workspace", host="private-host", retain=99.0)
+    author = worked(archive, workspace="private-workspace", host="private-host", retain=99.0)
     prune(archive, "private-host", thin_after=0)
     assert archive.store.keys("sessions/s/marks/rollup")
-    digests = [key.encode()[:16] for key in scribe.writer.state.places]
+    digests = [key.encode()[:16] for key in author.writer.state.places]
     for key, data in archive.store.data.items():
         for secret in (b"private", b"work/a", b"draft", b"final", b"\x28\xb5\x2f\xfd", *digests):
             assert secret not in key.encode() + data
-    envelope = json.loads(archive.store.data["sessions/s/" + scribe.point.name].splitlines()[-1])
+    envelope = json.loads(archive.store.data["sessions/s/" + author.point.name].splitlines()[-1])
     expected = "format writer sequence parent digest workspace sections closed retain store_time"
     assert list(envelope) == expected.split()
 
 
 def test_each_recipient_can_read_and_nobody_else():
     archive = memory(public(KEY, OTHER_KEY))
-    scribe = worked(archive)
+    author = worked(archive)
     for key in (KEY, OTHER_KEY):
-        assert read(Archive(archive.store, keyed(key))) == scribe.files
+        assert read(Archive(archive.store, keyed(key))) == author.files
     with pytest.raises(DecryptionError, match=r"set encryption\.identity_file"):
         read(archive)
     with pytest.raises(DecryptionError, match="another key"):
@@ -169,7 +169,7 @@ def test_settings_that_cannot_be_honoured_never_mean_plaintext(tmp_path, require
 @pytest.mark.parametrize("size", [0, MAX_PIECE + 1])
 def test_a_piece_that_no_reader_would_accept_is_not_written(size):
     with pytest.raises(ValueError, match="piece"):
-        Scribe(memory()).writer.packer.add(bytes(size))
+        FileWriter(memory()).writer.packer.add(bytes(size))
 
 
 def test_keys_that_are_not_ours_are_passed_over_and_left():

@@ -16,7 +16,7 @@ from agentstated.archive.writer import Writer
 from agentstated.settings import DAY, HOUR
 from agentstated.stores.clock import StoreClock
 from agentstated.stores.store import Store
-from tests.archive.scenes import KEY, MemoryStore, Scribe, ids, keyed, prune, public
+from tests.archive.scenes import KEY, FileWriter, MemoryStore, ids, keyed, prune, public
 
 YEAR = 365 * DAY
 
@@ -240,9 +240,9 @@ def test_the_first_workspace_owns_an_id_within_one_second_and_after_a_copy(store
 
 def test_sessions_that_record_no_such_time_go_by_their_last_checkpoint(store, host):
     archive = Archive(store, Codec())
-    Scribe(archive, "s").say(b"old", close=True)
+    FileWriter(archive, "s").say(b"old", close=True)
     host.open("new").say().close()
-    Scribe(archive, "later").write({"work/a": b"a"}, close=True)
+    FileWriter(archive, "later").write({"work/a": b"a"}, close=True)
     store.now += HOUR
     host.open("s").close()
     for reader in (host, Host(copied(store))):

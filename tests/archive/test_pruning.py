@@ -13,7 +13,7 @@ from tests.archive.scenes import (
     KEY,
     OTHER_KEY,
     TRANSCRIPT,
-    Scribe,
+    FileWriter,
     history,
     ids,
     keyed,
@@ -37,7 +37,7 @@ def done(report):
 
 
 def test_by_default_only_old_intermediate_versions_go(archive):
-    scribe = worked(archive)
+    author = worked(archive)
     before = history(archive)
     archive.store.wait(29)
     assert done(prune(archive)) == []
@@ -46,14 +46,16 @@ def test_by_default_only_old_intermediate_versions_go(archive):
     before[0] |= {"work/a": None, "work/gone": None}
     before[1]["work/a"] = before[2]["work/a"] = None
     assert history(archive) == before
-    assert read(archive) == scribe.files
+    assert read(archive) == author.files
     verdict = verify(archive)
     assert (verdict.problems, verdict.thinned, verdict.checkpoints) == ({}, 3, 4)
 
 
 def test_what_a_restore_replaced_is_not_thinned_and_does_not_set_the_retain(archive):
     worked(archive)
-    aside = Scribe(archive, lane=names.REPLACED, workspace="elsewhere", retain=1).write({"work/x": b"mine"})
+    aside = FileWriter(archive, lane=names.REPLACED, workspace="elsewhere", retain=1).write(
+        {"work/x": b"mine"}
+    )
     first = aside.point
     aside.write({"work/x": b"also mine"}, close=True)
     archive.store.wait(31)
@@ -62,15 +64,15 @@ def test_what_a_restore_replaced_is_not_thinned_and_does_not_set_the_retain(arch
 
 
 def test_files_max_age_leaves_transcripts_and_memory(archive):
-    scribe = worked(archive)
+    author = worked(archive)
     archive.store.wait(31)
     prune(archive)
     assert done(prune(archive, files_max_age=30 * DAY)) == [("drop-files", "s")]
-    assert read(archive) == scribe.files | {"work/a": None, "scratch/n": None}
+    assert read(archive) == author.files | {"work/a": None, "scratch/n": None}
     assert history(archive)[0]["memory/m"] == b"old memory"
     assert not any(b"final" in data for data in archive.store.data.values())
     assert not verify(archive).problems
-    assert not archive.session("s").continues(scribe.writer.state)
+    assert not archive.session("s").continues(author.writer.state)
 
 
 def test_thinning_does_not_make_a_session_younger_or_the_latest(archive):
@@ -85,17 +87,17 @@ def test_thinning_does_not_make_a_session_younger_or_the_latest(archive):
 
 
 def test_a_writer_that_kept_its_state_does_not_reuse_a_thinned_piece(archive):
-    scribe = Scribe(archive).write({"work/a": b"draft"}).write({"work/a": b"final"}, close=True)
+    author = FileWriter(archive).write({"work/a": b"draft"}).write({"work/a": b"final"}, close=True)
     archive.store.wait(31)
     prune(archive)
-    assert archive.session("s").continues(scribe.writer.state)
-    scribe.write({"work/a": b"draft"})
+    assert archive.session("s").continues(author.writer.state)
+    author.write({"work/a": b"draft"})
     assert read(archive) == {"work/a": b"draft"}
 
 
 def test_age_count_and_size_take_the_oldest(archive):
     for name, workspace in zip("abcde", "wwwvw", strict=True):
-        Scribe(archive, name, workspace=workspace).write(
+        FileWriter(archive, name, workspace=workspace).write(
             {"work/f": random.Random(1).randbytes(9999)}, close=True
         )
         archive.store.wait(1)
@@ -123,20 +125,20 @@ def test_a_dry_run_changes_nothing_and_gives_the_real_plan(archive):
 
 
 def test_live_and_pinned_sessions_stay(archive):
-    Scribe(archive, "live", retain=0).say(b"x")
+    FileWriter(archive, "live", retain=0).say(b"x")
     worked(archive, "pinned", retain=0)
-    pins.pin(inventory.holding(archive, "pinned"))
+    pins.pin(inventory.list_session(archive, "pinned"))
     archive.store.wait(6)
     report = prune(archive, max_age=0, max_size=0, thin_after=0, files_max_age=0)
     assert done(report) == []
     assert "over max_size" in report.notes[0]
-    pins.unpin(inventory.holding(archive, "pinned"))
+    pins.unpin(inventory.list_session(archive, "pinned"))
     archive.store.wait(2)
     assert done(prune(archive)) == [("remove", "live"), ("remove", "pinned")]
 
 
 def test_a_running_writer_is_live_though_another_has_gone_on_from_it(archive):
-    Scribe(archive, base=Scribe(archive).say(b"x")).say(b"y", close=True)
+    FileWriter(archive, base=FileWriter(archive).say(b"x")).say(b"y", close=True)
     assert done(prune(archive, max_age=0)) == []
 
 
@@ -153,12 +155,12 @@ def test_retain_is_honoured_by_any_host_and_a_policy_only_by_its_own(archive):
 
 def test_a_foreign_branch_does_not_decide_the_owners_fate(archive):
     owner = worked(archive)
-    Scribe(archive, workspace="intruder", retain=1).say(b"forged", close=True)
+    FileWriter(archive, workspace="intruder", retain=1).say(b"forged", close=True)
     archive.store.wait(1)
     assert done(prune(archive)) == [("remove-branch", "s")]
     assert read(archive) == owner.files
     assert len(archive.find("s").branches) == 1
-    squatter = Scribe(archive, workspace="intruder", retain=999 * DAY).say(b"forged")
+    squatter = FileWriter(archive, workspace="intruder", retain=999 * DAY).say(b"forged")
     assert done(prune(archive, max_age=DAY)) == [("remove", "s")]
     assert [branch.head for branch in archive.find("s").branches] == [squatter.point]
 
@@ -172,36 +174,36 @@ def test_ages_are_by_the_stores_clock(archive):
 
 def test_data_awaiting_its_checkpoint_outlasts_a_long_outage(archive):
     worked(archive, retain=DAY)
-    scribes = [Scribe(archive, session) for session in ("s", "new", "abandoned")]
-    for scribe in scribes:
-        scribe.writer.packer.add(b"waiting")
-        scribe.writer.packer.flush()
+    authors = [FileWriter(archive, session) for session in ("s", "new", "abandoned")]
+    for author in authors:
+        author.writer.packer.add(b"waiting")
+        author.writer.packer.flush()
     archive.store.wait(100)
     assert done(prune(archive, max_age=0)) == [("remove", "s")]
-    for scribe in scribes[:2]:
-        scribe.write({"work/a": b"waiting"})
-        assert read(archive, session=scribe.writer.session) == {"work/a": b"waiting"}
+    for author in authors[:2]:
+        author.write({"work/a": b"waiting"})
+        assert read(archive, session=author.writer.session) == {"work/a": b"waiting"}
     archive.store.wait(81)
     prune(archive)
     assert not archive.store.keys("sessions/abandoned/packs")
 
 
 def test_a_silent_open_writer_keeps_what_its_spooled_checkpoints_may_reuse(archive):
-    scribe = Scribe(archive).write({"work/a": b"draft"}).write({"work/a": b"other"})
+    author = FileWriter(archive).write({"work/a": b"draft"}).write({"work/a": b"other"})
     archive.store.wait(100)
     assert done(prune(archive)) == []
-    scribe.write({"work/a": b"draft"})
+    author.write({"work/a": b"draft"})
     assert read(archive) == {"work/a": b"draft"}
 
 
 def test_a_late_writer_cannot_bring_back_half_a_session(archive):
-    late = Scribe(archive, base=worked(archive))
+    late = FileWriter(archive, base=worked(archive))
     prune(archive, max_age=0)
     late.say(b"late\n").say(b"later\n", close=True)
     with pytest.raises(NotFoundError):
         archive.find("s")
     assert not archive.session("s").continues(late.writer.state)
-    Scribe(archive).write(late.files, close=True)
+    FileWriter(archive).write(late.files, close=True)
     assert read(archive) == late.files
     assert done(prune(archive)) == [("clean", "s")]
     archive.store.wait(181)
@@ -224,9 +226,9 @@ def test_a_removed_workspace_disappears_and_in_time_so_does_every_trace(archive)
 
 
 def test_superseded_hints_expire_and_the_newest_stays(archive):
-    scribe = Scribe(archive)
+    author = FileWriter(archive)
     for _ in range(5):
-        scribe.say(b"x")
+        author.say(b"x")
         archive.store.wait(0.01)
     newest = next(hints.recent(archive.store))
     assert prune(archive).hints_expired == 8
@@ -236,16 +238,16 @@ def test_superseded_hints_expire_and_the_newest_stays(archive):
 @pytest.mark.parametrize("change", ["resume", "pin"])
 @pytest.mark.parametrize("policy", [{"max_age": 0}, {"files_max_age": 0}])
 def test_a_session_resumed_or_pinned_during_the_run_is_left(archive, change, policy):
-    scribe = worked(archive)
+    author = worked(archive)
 
     def interfere(method, subject):
         if (method, subject) == ("list", "sessions/s/"):
             archive.store.before = None
-            scribe.say(b"more") if change == "resume" else pins.pin(inventory.holding(archive, "s"))
+            author.say(b"more") if change == "resume" else pins.pin(inventory.list_session(archive, "s"))
 
     archive.store.before = interfere
     assert done(prune(archive, **policy)) == []
-    assert read(archive) == scribe.files
+    assert read(archive) == author.files
 
 
 @pytest.fixture
@@ -393,10 +395,10 @@ def test_thinning_fetches_each_checkpoint_once(archive):
 
 def test_long_records_are_split_among_rollups(archive, monkeypatch):
     monkeypatch.setattr(thinning, "_ROLLUP", 1)
-    scribe = worked(archive)
+    author = worked(archive)
     prune(archive, thin_after=0)
     assert len(archive.store.keys("sessions/s/marks/rollup")) > 1
-    assert read(archive) == scribe.files
+    assert read(archive) == author.files
     assert history(archive)[1]["work/gone"] == b"last words"
     assert not verify(archive).problems
 
@@ -427,7 +429,7 @@ def test_thinning_never_locks_out_a_recipient_or_writes_in_clear(codec):
 
 
 def test_a_plain_session_stays_plain(archive):
-    scribe = worked(archive)
+    author = worked(archive)
     assert done(prune(Archive(archive.store, keyed(KEY)), thin_after=0)) == [("thin", "s")]
-    assert history(archive)[-1] == scribe.files
+    assert history(archive)[-1] == author.files
     assert not verify(archive).problems

@@ -13,7 +13,7 @@ from agentstated.archive.codec import Codec
 from agentstated.archive.layout import escape, unescape
 from agentstated.archive.records import Changes, Entry
 from agentstated.stores.folder import FolderStore
-from tests.archive.scenes import KEY, Scribe, edited, keyed, prune, worked
+from tests.archive.scenes import KEY, FileWriter, edited, keyed, prune, worked
 
 DOC = Path(__file__).parents[2] / "docs/format.md"
 ODD = [" two  spaces ", "new\nline\n", os.fsdecode(b"latin-\xe9"), "100%41 \\n \\c $(x) *", "-rf/é/'\""]
@@ -38,17 +38,17 @@ def recover(tmp_path, require):
 
 
 def test_odd_names_links_and_large_files(recover, tmp_path):
-    scribe = Scribe(Archive(FolderStore(tmp_path / "store"), Codec()))
-    scribe.write({f"work/{escape(name)}": os.fsencode(name) for name in ODD})
+    author = FileWriter(Archive(FolderStore(tmp_path / "store"), Codec()))
+    author.write({f"work/{escape(name)}": os.fsencode(name) for name in ODD})
     others = {
         "work/link": Entry("artifact", 0o777, 0, "link", target=escape(ODD[1])),
         "work/folder": Entry("artifact", 0o755, 0, "dir"),
     }
-    scribe.writer.commit(Changes(files=others))
-    scribe.write({"work/big": random.Random(0).randbytes(1_300_000), "work/empty": b""})
+    author.writer.commit(Changes(files=others))
+    author.write({"work/big": random.Random(0).randbytes(1_300_000), "work/empty": b""})
     done, files = recover()
     assert (done.returncode, done.stderr) == (0, b"")
-    assert files == scribe.files
+    assert files == author.files
     assert os.readlink(tmp_path / "out/work/link") == unescape(others["work/link"].target)
     assert (tmp_path / "out/work/folder").is_dir()
     assert (tmp_path / "out/work/big").stat().st_mode & 0o777 == 0o640
@@ -58,19 +58,19 @@ def test_odd_names_links_and_large_files(recover, tmp_path):
 def test_a_compacted_session_of_several_writers(recover, tmp_path, encrypted, thinned):
     archive = Archive(FolderStore(tmp_path / "store"), keyed(KEY) if encrypted else Codec())
     odd = {f"work/{escape(name)}": b"odd" for name in ODD[:4]}
-    scribe = Scribe(archive, base=worked(archive)).say(b"five\n", {"work/a": b"dropped", **odd})
-    scribe.say(b"six\n", {"work/a": b"kept"}, close=True)
+    author = FileWriter(archive, base=worked(archive)).say(b"five\n", {"work/a": b"dropped", **odd})
+    author.say(b"six\n", {"work/a": b"kept"}, close=True)
     if thinned:
         assert prune(archive, thin_after=0).actions
     done, files = recover(key="key" * encrypted)
     assert (done.returncode, done.stderr) == (0, b"")
-    assert files == scribe.files
+    assert files == author.files
 
 
 def test_it_asks_which_branch_and_refuses_damage(recover, tmp_path):
     archive = Archive(FolderStore(tmp_path / "store"), Codec())
-    base = Scribe(archive).say(b"base\n", close=True)
-    one, two = (Scribe(archive, base=base).say(line) for line in (b"one\n", b"two\n"))
+    base = FileWriter(archive).say(b"base\n", close=True)
+    one, two = (FileWriter(archive, base=base).say(line) for line in (b"one\n", b"two\n"))
     done, files = recover()
     assert done.returncode and not files
     assert {one.writer.state.digest, two.writer.state.digest} <= set(done.stderr.decode().split())
@@ -82,7 +82,7 @@ def test_it_asks_which_branch_and_refuses_damage(recover, tmp_path):
 
 
 def test_a_reader_that_knows_no_bases_or_originals_gets_the_same_files(recover, tmp_path):
-    scribe = edited(Archive(FolderStore(tmp_path / "store"), Codec()))
+    author = edited(Archive(FolderStore(tmp_path / "store"), Codec()))
     done, files = recover()
     assert (done.returncode, done.stderr) == (0, b"")
-    assert files == {**scribe.files, "work/b": b"head new tail"}
+    assert files == {**author.files, "work/b": b"head new tail"}

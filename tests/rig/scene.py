@@ -126,7 +126,7 @@ class Scene:
 
     def sound(self, agent, branches=1):
         """It verifies, has not forked, and holds each byte of its transcript once. Returns its state."""
-        assert verification.verify(inventory.holding(self.archive, agent.id)).problems == {}
+        assert verification.verify(inventory.list_session(self.archive, agent.id)).problems == {}
         session, path = self.archive.session(agent.id), transcript_path(agent.id)
         assert [branch.foreign for branch in session.branches] == [False] * branches, session.lineage.runs
         head = session.at(None)

@@ -20,7 +20,7 @@ _CLOCK = "clock/"
 
 
 @dataclass(frozen=True)
-class Family:
+class WriterGroup:
     """The writers that descend from one start. They share objects with each other and with no others."""
 
     # Parents before their children.
@@ -37,12 +37,12 @@ class Family:
 
 
 @dataclass(frozen=True)
-class Part:
-    """What is kept or removed as one: a session's own branches together, or one foreign family."""
+class RetentionUnit:
+    """What is kept or removed as one: a session's own branches together, or one foreign group."""
 
     session: str
     foreign: bool
-    families: tuple[Family, ...]
+    groups: tuple[WriterGroup, ...]
     # The head last spoken in, whose writer, workspace and `retain` speak for it.
     head: Point
     workspace: str
@@ -55,13 +55,13 @@ class Part:
 
     @property
     def writers(self) -> set[str]:
-        return {run.first.writer for family in self.families for run in family.runs}
+        return {run.first.writer for group in self.groups for run in group.runs}
 
     def live(self, now: float) -> bool:
-        return now - self.written < LIVE_FOR and any(family.unsettled for family in self.families)
+        return now - self.written < LIVE_FOR and any(group.unsettled for group in self.groups)
 
 
-class Holding:
+class SessionListing:
     """Every object of one session, as of one listing."""
 
     def __init__(self, archive: Archive, session: str, listed: list[Listed]) -> None:
@@ -88,8 +88,8 @@ class Holding:
     @once
     def settled_mark(self) -> str:
         """The mark which says that, while these are its objects, only a policy can have work to do here."""
-        listing = "\n".join(name for name in self.times if not name.startswith(names.SETTLED))
-        return names.SETTLED + digest(listing.encode(errors="replace"))[:16]
+        names_now = "\n".join(name for name in self.times if not name.startswith(names.SETTLED))
+        return names.SETTLED + digest(names_now.encode(errors="replace"))[:16]
 
     @once
     def points(self) -> dict[str, list[Point]]:
@@ -101,7 +101,7 @@ class Holding:
         return found
 
     @once
-    def families(self) -> list[Family]:
+    def groups(self) -> list[WriterGroup]:
         lineage = self.session.lineage
         roots: dict[str, str] = {}
         runs: dict[str, list[Run]] = {}
@@ -110,7 +110,7 @@ class Holding:
             runs.setdefault(root, []).append(run)
         unsettled = lineage.unsettled()
         return [
-            Family(
+            WriterGroup(
                 tuple(members),
                 frozenset(writer for writer in unsettled if roots[writer] == root),
                 frozenset(self.named(f"{names.THINNED}{root}.")),
@@ -120,17 +120,17 @@ class Holding:
         ]
 
     @once
-    def parts(self) -> list[Part]:
-        """The session's own part comes first."""
+    def units(self) -> list[RetentionUnit]:
+        """The session's own unit comes first."""
         branches = self.session.branches
-        strangers = {branch.writers[-1] for branch in branches if branch.foreign}
-        strangers -= {f.root for f in self.families if f.runs[0].start.lane == names.REPLACED}
-        own = tuple(family for family in self.families if family.root not in strangers)
-        groups = [own, *((family,) for family in self.families if family.root in strangers)]
-        return [self._part(group, foreign=group is not own) for group in groups if group]
+        foreign_roots = {branch.writers[-1] for branch in branches if branch.foreign}
+        foreign_roots -= {f.root for f in self.groups if f.runs[0].start.lane == names.REPLACED}
+        own = tuple(group for group in self.groups if group.root not in foreign_roots)
+        each = [own, *((group,) for group in self.groups if group.root in foreign_roots)]
+        return [self._unit(groups, foreign=groups is not own) for groups in each if groups]
 
-    def _part(self, families: tuple[Family, ...], *, foreign: bool) -> Part:
-        writers = {run.first.writer for family in families for run in family.runs}
+    def _unit(self, groups: tuple[WriterGroup, ...], *, foreign: bool) -> RetentionUnit:
+        writers = {run.first.writer for group in groups for run in group.runs}
         newest = min(
             (branch for branch in self.session.branches if branch.name in writers),
             key=lambda branch: branch.demotion,
@@ -143,23 +143,25 @@ class Holding:
         )
         size = sum(size for name, size in self.sizes.items() if names.writer_of(name) in writers)
         workspace, late = newest.workspaces[0], newest.lane == names.LATE
-        return Part(self.id, foreign, families, newest.head, workspace, written, size, bool(self.pins), late)
+        return RetentionUnit(
+            self.id, foreign, groups, newest.head, workspace, written, size, bool(self.pins), late
+        )
 
 
-def holding(archive: Archive, session: str) -> Holding:
-    return Holding(archive, session, list(archive.store.objects(names.session_prefix(session))))
+def list_session(archive: Archive, session: str) -> SessionListing:
+    return SessionListing(archive, session, list(archive.store.objects(names.session_prefix(session))))
 
 
-def find(archive: Archive, reference: str, workspace: str | None = None) -> Holding:
+def find(archive: Archive, reference: str, workspace: str | None = None) -> SessionListing:
     """As `Archive.find`, but a whole id also finds a session that is too damaged to read."""
-    if reference == "latest" or (found := holding(archive, reference)).emptied:
-        found = holding(archive, archive.find(reference, workspace).id)
+    if reference == "latest" or (found := list_session(archive, reference)).emptied:
+        found = list_session(archive, archive.find(reference, workspace).id)
     if workspace is not None:
         found.session.branch(workspace=workspace)
     return found
 
 
-def holdings(archive: Archive) -> Iterator[Holding]:
+def list_store(archive: Archive) -> Iterator[SessionListing]:
     """Every session, removed ones included, at one request for each thousand objects."""
 
     def folder(item: Listed) -> str:
@@ -168,7 +170,7 @@ def holdings(archive: Archive) -> Iterator[Holding]:
 
     for escaped, listed in groupby(archive.store.objects(names.SESSIONS), folder):
         if names.is_id(escaped):
-            yield Holding(archive, names.unescape_id(escaped), list(listed))
+            yield SessionListing(archive, names.unescape_id(escaped), list(listed))
 
 
 def store_time(store: Store) -> float:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from agentstated.archive import hints, names
 from agentstated.archive.branches import LIVE_FOR
 from agentstated.archive.hints import Hint
-from agentstated.archive.maintenance.inventory import Holding
+from agentstated.archive.maintenance.inventory import SessionListing
 from agentstated.archive.maintenance.retention import LONGEST_OUTAGE
 from agentstated.errors import StoreError, StoreUnavailableError
 from agentstated.stores.store import Store
@@ -21,42 +21,44 @@ class Deletion:
     size: int
 
 
-def _deletion(holding: Holding, writers: Iterable[str], doomed: Collection[str]) -> Deletion:
-    size = sum(holding.sizes[name] for name in doomed)
-    return Deletion(holding.id, frozenset(writers), tuple(doomed), size)
+def _deletion(listing: SessionListing, writers: Iterable[str], obsolete: Collection[str]) -> Deletion:
+    size = sum(listing.sizes[name] for name in obsolete)
+    return Deletion(listing.id, frozenset(writers), tuple(obsolete), size)
 
 
-def of_writers(holding: Holding, writers: set[str]) -> Deletion:
-    last = holding.points.keys() <= writers
-    doomed = [name for name in holding.times if names.writer_of(name) in writers or (last and _is_note(name))]
-    return _deletion(holding, writers, doomed)
+def of_writers(listing: SessionListing, writers: set[str]) -> Deletion:
+    last = listing.points.keys() <= writers
+    obsolete = [
+        name for name in listing.times if names.writer_of(name) in writers or (last and _is_note(name))
+    ]
+    return _deletion(listing, writers, obsolete)
 
 
-def of_everything(holding: Holding, writers: Iterable[str] = ()) -> Deletion:
+def of_everything(listing: SessionListing, writers: Iterable[str] = ()) -> Deletion:
     """It reads nothing, so it serves for a damaged session too. Only a rollup tells of some `writers`."""
-    doomed = [name for name in holding.times if not name.startswith(names.TOMBSTONES)]
-    return _deletion(holding, {*writers, *filter(None, map(names.writer_of, doomed))}, doomed)
+    obsolete = [name for name in listing.times if not name.startswith(names.TOMBSTONES)]
+    return _deletion(listing, {*writers, *filter(None, map(names.writer_of, obsolete))}, obsolete)
 
 
-def of_leftovers(holding: Holding, now: float) -> Deletion:
+def of_leftovers(listing: SessionListing, now: float) -> Deletion:
     """What an interrupted pruner or a late writer left, or else the tombstones that have had their time."""
-    times, doomed, unburied = holding.times, [], set[str]()
-    if not holding.emptied:
-        session, pruned = holding.session, holding.session.objects.pruned
+    times, obsolete, without_tombstone = listing.times, [], set[str]()
+    if not listing.emptied:
+        session, pruned = listing.session, listing.session.objects.pruned
         abandoned = not session.exists and now - max(times.values()) >= LONGEST_OUTAGE
         for name, modified in times.items():
             writer = names.writer_of(name)
             if writer and (writer in session.dead or abandoned):
-                doomed.append(name)
-                unburied |= {writer} - session.objects.buried
+                obsolete.append(name)
+                without_tombstone |= {writer} - session.objects.tombstoned
             elif (
                 (name in pruned.replaces and names.holds_data(name))
                 or (name.endswith(names.KEPT) and name not in pruned.packs and now - modified >= LIVE_FOR)
                 or (_is_note(name) and session.dead and not session.exists)
             ):
-                doomed.append(name)
-    expired = [name for name in holding.named(names.TOMBSTONES) if now - times[name] >= LONGEST_OUTAGE]
-    return _deletion(holding, unburied, doomed or expired)
+                obsolete.append(name)
+    expired = [name for name in listing.named(names.TOMBSTONES) if now - times[name] >= LONGEST_OUTAGE]
+    return _deletion(listing, without_tombstone, obsolete or expired)
 
 
 def _is_note(name: str) -> bool:

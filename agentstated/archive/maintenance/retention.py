@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from agentstated.archive import names
-from agentstated.archive.maintenance.inventory import Family, Part
+from agentstated.archive.maintenance.inventory import RetentionUnit, WriterGroup
 from agentstated.archive.records import digest
 from agentstated.settings import DAY, RetentionSettings
 from agentstated.units import format_duration, format_size
@@ -17,14 +17,14 @@ LONGEST_OUTAGE = 180 * DAY
 
 @dataclass(frozen=True)
 class Removal:
-    part: Part
+    unit: RetentionUnit
     reason: str
 
 
 @dataclass(frozen=True)
 class Thinning:
-    part: Part
-    family: Family
+    unit: RetentionUnit
+    group: WriterGroup
     # The writers that lose their intermediate versions.
     writers: frozenset[str]
     # Every version of every working file goes.
@@ -32,22 +32,22 @@ class Thinning:
 
     def mark(self, new_rollups: Collection[str] = ()) -> str:
         """The mark which says that this has been done."""
-        done = sorted(run.last.id for run in self.family.runs if run.first.writer in self.writers)
+        done = sorted(run.last.id for run in self.group.runs if run.first.writer in self.writers)
         if self.all_files:
             # A milder pruner's rollup, landing later, brings files back. It must void the mark.
-            done += ["all files", *sorted({*self.family.rollups, *new_rollups})]
-        return f"{names.THINNED}{self.family.root}.{digest(' '.join(done).encode())[:16]}"
+            done += ["all files", *sorted({*self.group.rollups, *new_rollups})]
+        return f"{names.THINNED}{self.group.root}.{digest(' '.join(done).encode())[:16]}"
 
     @property
     def needed(self) -> bool:
-        if self.mark() in self.family.thinned:
+        if self.mark() in self.group.thinned:
             return False
-        runs = (run for run in self.family.runs if run.first.writer in self.writers)
+        runs = (run for run in self.group.runs if run.first.writer in self.writers)
         return self.all_files or any(run.last.sequence > run.first.sequence for run in runs)
 
 
 @dataclass(frozen=True)
-class Plan:
+class RetentionPlan:
     removals: list[Removal]
     thinnings: list[Thinning]
     # By how much the sessions that may not be removed exceed `max_size`.
@@ -63,69 +63,69 @@ def goes_by_order(policy: RetentionSettings) -> bool:
     return policy.max_per_workspace is not None or policy.max_size is not None
 
 
-def protected(part: Part, now: float) -> bool:
-    return part.pinned or part.live(now)
+def protected(unit: RetentionUnit, now: float) -> bool:
+    return unit.pinned or unit.live(now)
 
 
 def plan(
-    parts: Sequence[Part],
+    units: Sequence[RetentionUnit],
     retains: Mapping[str, float],
     spoken: Mapping[str, float],
     policy: RetentionSettings,
     host: str,
     now: float,
-) -> Plan:
-    """By `head_key`, `retains` gives each part's own `retain`, and `spoken` its time if the order matters."""
+) -> RetentionPlan:
+    """By `head_key`, `retains` gives each unit's own `retain`, and `spoken` its time if the order matters."""
     prefix = "" if policy.all_hosts else names.host_key(host)
     removals: list[Removal] = []
-    staying: list[Part] = []
+    staying: list[RetentionUnit] = []
     counts: Counter[str] = Counter()
 
-    def newest_first(part: Part) -> tuple[bool, float, str]:
-        return part.late, -spoken.get(head_key(part), part.written), part.session
+    def newest_first(unit: RetentionUnit) -> tuple[bool, float, str]:
+        return unit.late, -spoken.get(head_key(unit), unit.written), unit.session
 
-    for part in sorted(parts, key=newest_first):
-        ours = part.head.writer.startswith(prefix)
-        retain = retains.get(head_key(part))
+    for unit in sorted(units, key=newest_first):
+        ours = unit.head.writer.startswith(prefix)
+        retain = retains.get(head_key(unit))
         reason = None
-        if protected(part, now):
+        if protected(unit, now):
             pass
         elif retain is not None:
-            reason = f"its own retain of {format_duration(retain)}" if now - part.written >= retain else None
+            reason = f"its own retain of {format_duration(retain)}" if now - unit.written >= retain else None
         elif ours:
-            reason = _beyond_limits(now - part.written, counts[part.workspace], policy)
+            reason = _beyond_limits(now - unit.written, counts[unit.workspace], policy)
         if reason:
-            removals.append(Removal(part, reason))
+            removals.append(Removal(unit, reason))
         elif ours:
-            staying.append(part)
-            counts[part.workspace] += 1
+            staying.append(unit)
+            counts[unit.workspace] += 1
 
-    excess = 0 if policy.max_size is None else sum(part.size for part in staying) - policy.max_size
+    excess = 0 if policy.max_size is None else sum(unit.size for unit in staying) - policy.max_size
     thinnings: list[Thinning] = []
-    for part in reversed(staying):
-        if protected(part, now):
+    for unit in reversed(staying):
+        if protected(unit, now):
             continue
-        governed = head_key(part) not in retains
+        governed = head_key(unit) not in retains
         if governed and excess > 0:
-            removals.append(Removal(part, f"max_size of {format_size(policy.max_size or 0)}"))
-            excess -= part.size
+            removals.append(Removal(unit, f"max_size of {format_size(policy.max_size or 0)}"))
+            excess -= unit.size
         else:
-            bare = (
-                governed and policy.files_max_age is not None and now - part.written >= policy.files_max_age
+            all_files = (
+                governed and policy.files_max_age is not None and now - unit.written >= policy.files_max_age
             )
-            thinnings += (_thinning(part, family, policy, now, all_files=bare) for family in part.families)
-    return Plan(removals, [thinning for thinning in thinnings if thinning.needed], max(excess, 0))
+            thinnings += (_thinning(unit, group, policy, now, all_files=all_files) for group in unit.groups)
+    return RetentionPlan(removals, [thinning for thinning in thinnings if thinning.needed], max(excess, 0))
 
 
-def head_key(part: Part) -> str:
-    return names.session_prefix(part.session) + part.head.name
+def head_key(unit: RetentionUnit) -> str:
+    return names.session_prefix(unit.session) + unit.head.name
 
 
-def settled(part: Part, policy: RetentionSettings, now: float) -> bool:
+def settled(unit: RetentionUnit, policy: RetentionSettings, now: float) -> bool:
     """Whether it is old, and no passing of time will bring more to thin."""
-    everyone = (Thinning(part, f, frozenset(run.first.writer for run in f.runs)) for f in part.families)
-    old = now - part.written >= policy.thin_after
-    return old and not protected(part, now) and not any(thinning.needed for thinning in everyone)
+    everyone = (Thinning(unit, f, frozenset(run.first.writer for run in f.runs)) for f in unit.groups)
+    old = now - unit.written >= policy.thin_after
+    return old and not protected(unit, now) and not any(thinning.needed for thinning in everyone)
 
 
 def _beyond_limits(age: float, newer: int, policy: RetentionSettings) -> str | None:
@@ -137,12 +137,12 @@ def _beyond_limits(age: float, newer: int, policy: RetentionSettings) -> str | N
 
 
 def _thinning(
-    part: Part, family: Family, policy: RetentionSettings, now: float, *, all_files: bool
+    unit: RetentionUnit, group: WriterGroup, policy: RetentionSettings, now: float, *, all_files: bool
 ) -> Thinning:
     def old(writer: str, modified: float) -> bool:
         # A checkpoint still in a spool may reuse any piece that its writer has stored.
-        wait = max(policy.thin_after, LONGEST_OUTAGE if writer in family.unsettled else 0)
+        wait = max(policy.thin_after, LONGEST_OUTAGE if writer in group.unsettled else 0)
         return all_files or now - modified >= wait
 
-    writers = frozenset(run.first.writer for run in family.runs if old(run.first.writer, run.modified))
-    return Thinning(part, family, writers, all_files)
+    writers = frozenset(run.first.writer for run in group.runs if old(run.first.writer, run.modified))
+    return Thinning(unit, group, writers, all_files)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from agentstated.archive.branches import Run
 from agentstated.archive.content import MAX_BLOCK, Span, spans
-from agentstated.archive.maintenance.inventory import Holding
+from agentstated.archive.maintenance.inventory import SessionListing
 from agentstated.archive.names import Point
 from agentstated.archive.parallel import ahead
 from agentstated.archive.records import CONVERSATION, Checkpoint, Piece, Place, digest
@@ -32,7 +32,7 @@ class Head:
 
 
 @dataclass
-class Verdict:
+class Verification:
     id: str
     checkpoints: int = 0
     size: int = 0
@@ -60,21 +60,21 @@ class _Contents:
     bad: bool = False
 
 
-def verify(holding: Holding, recorded: str | None = None) -> Verdict:
-    verdict = Verdict(holding.id)
+def verify(listing: SessionListing, recorded: str | None = None) -> Verification:
+    result = Verification(listing.id)
     try:
-        _Check(holding, verdict, recorded).run()
+        _Check(listing, result, recorded).run()
     except DecryptionError as error:
-        verdict.locked = str(error)
+        result.locked = str(error)
     except (DamagedError, NewerFormatError) as error:
-        verdict.problems["session"] = str(error)
-    return verdict
+        result.problems["session"] = str(error)
+    return result
 
 
 class _Check:
-    def __init__(self, holding: Holding, verdict: Verdict, recorded: str | None) -> None:
-        self._holding, self._verdict, self._recorded = holding, verdict, recorded
-        self._objects, self._lineage = holding.session.objects, holding.session.lineage
+    def __init__(self, listing: SessionListing, result: Verification, recorded: str | None) -> None:
+        self._listing, self._result, self._recorded = listing, result, recorded
+        self._objects, self._lineage = listing.session.objects, listing.session.lineage
         self._blocks: dict[Block, _Contents] = {}
         # By object, the blocks with pieces still to check.
         self._waiting: dict[str, set[Block]] = {}
@@ -89,24 +89,24 @@ class _Check:
         self._bases: dict[tuple[str | None, int], State] = {}
 
     def run(self) -> None:
-        verdict, holding = self._verdict, self._holding
+        result, listing = self._result, self._listing
         for writer in sorted(self._lineage.rootless):
             self._blame(f"writer {writer}", "its first checkpoint is missing")
-        for family in holding.families:
-            self._objects.rolled(family.root)
-            for run in family.runs:
+        for group in listing.groups:
+            self._objects.rolled(group.root)
+            for run in group.runs:
                 self._follow(run)
             self._bases.clear()
         self._check_blocks(list(self._waiting))
         for contents in self._blocks.values():
             for writer, sequence in contents.users.items() if contents.bad else ():
                 self._spoil(writer, sequence)
-        verdict.thinned = len(self._thinned)
+        result.thinned = len(self._thinned)
         for branch in self._lineage.branches():
             head = branch.head
-            verdict.heads.append(Head(head.id, self._digests.get(head.id), self._last_good(head)))
+            result.heads.append(Head(head.id, self._digests.get(head.id), self._last_good(head)))
         if self._found:
-            verdict.recorded, verdict.later = self._found.id, self._count_after(self._found)
+            result.recorded, result.later = self._found.id, self._count_after(self._found)
         elif self._recorded:
             self._blame(self._recorded, "no checkpoint has this digest: the chain was cut short or replaced")
 
@@ -117,13 +117,13 @@ class _Check:
         if parent:
             base = self._bases.get((parent, expected - 1))
             state = base.copy() if base else None
-            if not any(point.sequence == expected - 1 for point in self._holding.points.get(parent, ())):
+            if not any(point.sequence == expected - 1 for point in self._listing.points.get(parent, ())):
                 self._blame(f"checkpoint {parent}.{expected - 1}", f"missing; writer {writer} follows it")
                 self._spoil(writer, expected)
-        points = self._holding.points[writer]
+        points = self._listing.points[writer]
         for point, found in zip(points, ahead(self._read, points, _RECORDS_AHEAD), strict=True):
-            if point.sequence + point.snapshot > expected:
-                last = point.sequence + point.snapshot - 1
+            # A snapshot follows the checkpoint of its own number.
+            if (last := point.sequence if point.snapshot else point.sequence - 1) >= expected:
                 through = f" to {last}" if last > expected else ""
                 self._blame(f"checkpoint {writer}.{expected}{through}", "missing")
                 self._spoil(writer, expected)
@@ -154,7 +154,7 @@ class _Check:
             merged = self._compare(checkpoint, state) if state else set()
         else:
             merged = set()
-            self._verdict.checkpoints += 1
+            self._result.checkpoints += 1
             if point == self._lineage.runs[point.writer].last:
                 self._digests[point.id] = checkpoint.digest
             if checkpoint.digest == self._recorded:
@@ -210,7 +210,7 @@ class _Check:
                 if fault := faults.get(offset):
                     contents.bad = True
                     self._blame(span.name, fault)
-                self._verdict.size += sum(size for _, _, size in contents.pieces - contents.checked)
+                self._result.size += sum(size for _, _, size in contents.pieces - contents.checked)
                 contents.checked |= contents.pieces
                 contents.pieces.clear()
 
@@ -218,9 +218,9 @@ class _Check:
         """By offset, what is wrong with each bad block."""
         faults = {}
         try:
-            for (offset, length), sealed in zip(span.blocks, span.fetch(self._objects), strict=True):
+            for (offset, length), encoded in zip(span.blocks, span.fetch(self._objects), strict=True):
                 try:
-                    self._check_block(sealed, self._blocks[span.name, offset, length])
+                    self._check_block(encoded, self._blocks[span.name, offset, length])
                 except (DamagedError, DecryptionError) as error:
                     # The key has opened the records that lead here, so it is the block that is at fault.
                     faults[offset] = f"at offset {offset}: {error}"
@@ -228,8 +228,8 @@ class _Check:
             faults = {offset: str(error) for offset, _ in span.blocks}
         return span, faults
 
-    def _check_block(self, sealed: bytes, contents: _Contents) -> None:
-        data = memoryview(self._objects.codec.open(sealed, MAX_BLOCK))
+    def _check_block(self, encoded: bytes, contents: _Contents) -> None:
+        data = memoryview(self._objects.codec.open(encoded, MAX_BLOCK))
         for key, start, size in contents.pieces:
             for pieces in (((key, size),), *self._merges.get(key, ())):
                 offset = start
@@ -239,8 +239,8 @@ class _Check:
                     offset += length
 
     def _blame(self, name: str, problem: str) -> None:
-        problem = problem.removeprefix(f"session {self._holding.id} is damaged: ").removeprefix(f"{name}: ")
-        self._verdict.problems.setdefault(name, "missing" if problem == f"{name} is missing" else problem)
+        problem = problem.removeprefix(f"session {self._listing.id} is damaged: ").removeprefix(f"{name}: ")
+        self._result.problems.setdefault(name, "missing" if problem == f"{name} is missing" else problem)
 
     def _spoil(self, writer: str, sequence: int) -> None:
         self._first_bad[writer] = min(sequence, self._first_bad.get(writer, sequence))
@@ -265,7 +265,7 @@ class _Check:
     def _count_after(self, found: Point) -> int:
         after = {found.writer: found.sequence}
         count = self._lineage.runs[found.writer].last.sequence - found.sequence
-        for run in (run for family in self._holding.families for run in family.runs):
+        for run in (run for group in self._listing.groups for run in group.runs):
             if run.first.sequence > after.get(run.start.parent or "", run.first.sequence):
                 after[run.first.writer] = 0
                 count += run.last.sequence - run.first.sequence + 1
