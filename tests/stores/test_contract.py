@@ -1,6 +1,7 @@
 """What every store does, whatever is behind it."""
 
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -152,3 +153,11 @@ def test_threads_share_a_store(store):
 
     with ThreadPoolExecutor(8) as threads:
         assert list(threads.map(write_and_read, range(24))) == list(range(24))
+
+
+@pytest.mark.parametrize("skew", [0, 600, -600])
+def test_a_write_tells_the_stores_time(store, skew):
+    store.clock.host = lambda: time.time() + skew
+    store.put("k", b"")
+    assert store.clock.known
+    assert store.clock.offset == (pytest.approx(-skew, abs=5) if skew else 0)
