@@ -16,7 +16,7 @@ from agentstated.archive.branches import Branch
 from agentstated.archive.content import StoredFile
 from agentstated.archive.names import Point
 from agentstated.archive.parallel import ahead
-from agentstated.archive.session import Session, transcript_path
+from agentstated.archive.session import Session
 from agentstated.archive.state import State
 from agentstated.errors import UsageError
 from agentstated.review.conversation_lines import Copy, Position, Transcript
@@ -233,7 +233,7 @@ class Conversation:
 
     @cached_property
     def _main(self) -> Transcript:
-        path = transcript_path(self.session.id)
+        path = self.state.main
         versions, oldest = [self._file(self.state, path)], self.state
         # A summary names only the latest replacements. The oldest of those names the ones before.
         while points := self._before_replacements(oldest):

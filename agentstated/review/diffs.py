@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from agentstated.archive.layout import unescape
 from agentstated.archive.parallel import ahead
 from agentstated.archive.records import Entry, Kind, Piece
-from agentstated.archive.session import Session, transcript_path
-from agentstated.archive.state import State
+from agentstated.archive.session import Session
+from agentstated.archive.state import State, default_main
 from agentstated.errors import NotFoundError
 from agentstated.paths import within
 from agentstated.review import files
@@ -56,8 +56,8 @@ class Comparison:
         self._sides = (session_a, state_a), (session_b, state_b)
         self._a, self._b = state_a, state_b
         # Two sessions' transcripts are compared with each other, whatever their ids.
-        main = transcript_path(session_b.id)
-        self._renamed = {main: transcript_path(session_a.id)} if main in state_b.files else {}
+        main_a = state_a.main or default_main(session_a.id)
+        self._renamed = {state_b.main: main_a} if state_b.main in state_b.files else {}
 
     def changes(self, paths: Sequence[str] = ()) -> list[Change]:
         """By stored path. `paths` are files or folders, as `cat` takes them."""

@@ -11,9 +11,8 @@ from agentstated.archive.archive import Archive
 from agentstated.archive.codec import Codec
 from agentstated.archive.layout import Layout
 from agentstated.archive.records import Changes, Entry, Provenance, Summary
-from agentstated.archive.session import transcript_path
 from agentstated.archive.sink import StoreSink
-from agentstated.archive.state import State
+from agentstated.archive.state import State, default_main
 from agentstated.archive.writer import Writer
 from agentstated.cli.main import main
 from agentstated.stores.folder import FolderStore
@@ -34,7 +33,7 @@ class Author:
         self, store, id, workspace="w", *, codec=None, state=None, sink=None, clock=time.time, lane=""
     ):
         self.store, self.id, self.codec = store, id, codec or Codec()
-        self.transcript = transcript_path(id)
+        self.transcript = default_main(id)
         provenance = Provenance("host", workspace, "c" * 64, "box", "image:1")
         sink = sink or StoreSink(store)
         self.writer = Writer(sink, self.codec, id, state or State(), provenance, clock=clock, lane=lane)

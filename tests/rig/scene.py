@@ -8,7 +8,7 @@ from agentstated import config
 from agentstated.archive.archive import Archive
 from agentstated.archive.maintenance import inventory, verification
 from agentstated.archive.records import digest
-from agentstated.archive.session import transcript_path
+from agentstated.archive.state import default_main
 from agentstated.daemon import control
 from agentstated.errors import NoDaemonError
 from agentstated.spool import files as spool_files
@@ -127,7 +127,7 @@ class Scene:
     def sound(self, agent, branches=1):
         """It verifies, has not forked, and holds each byte of its transcript once. Returns its state."""
         assert verification.verify(inventory.list_session(self.archive, agent.id)).problems == {}
-        session, path = self.archive.session(agent.id), transcript_path(agent.id)
+        session, path = self.archive.session(agent.id), default_main(agent.id)
         assert [branch.foreign for branch in session.branches] == [False] * branches, session.lineage.runs
         head = session.at(None)
         versions = [
