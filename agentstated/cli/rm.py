@@ -41,7 +41,7 @@ def run(args: Namespace, settings: Settings) -> int:
         found = {h.id: h for h in remove.in_workspace(seen, args.workspace, terminal.warn)}
     now = time.time() if args.dry_run or not found else inventory.store_time(archive.store)
     workspace = None if args.sessions else args.workspace
-    targets = [target for holding in found.values() if (target := remove.plan(holding, workspace, now))]
+    targets = [target for listing in found.values() if (target := remove.plan(listing, workspace, now))]
     if not targets:
         raise NotFoundError(f"there is no session in workspace {args.workspace}: `agentstated du` lists them")
     for target in targets:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from agentstated.archive import names
 from agentstated.archive.archive import Archive
 from agentstated.archive.maintenance import inventory, removal
-from agentstated.archive.maintenance.inventory import Holding
+from agentstated.archive.maintenance.inventory import SessionListing
 from agentstated.archive.maintenance.removal import Deletion, Remover
 from agentstated.archive.parallel import ahead
 from agentstated.errors import DamagedError, NewerFormatError
@@ -25,33 +25,33 @@ class Target:
     objection: str | None = None
 
 
-def in_workspace(archive: Archive, workspace: str, warn: Callable[[str], None]) -> Iterator[Holding]:
+def in_workspace(archive: Archive, workspace: str, warn: Callable[[str], None]) -> Iterator[SessionListing]:
     """The sessions that a workspace has written to."""
     key = names.workspace_key(workspace)
-    for holding in inventory.holdings(archive):
+    for listing in inventory.list_store(archive):
         try:
-            marks = holding.session.marks if holding.named(names.ROLLUPS) else holding.times
+            marks = listing.session.marks if listing.named(names.ROLLUPS) else listing.times
         except (DamagedError, NewerFormatError) as error:
-            warn(f"cannot tell whose session {holding.id} is: {error}")
+            warn(f"cannot tell whose session {listing.id} is: {error}")
             continue
         if any((p := names.point(name)) and p.start and p.start.workspace == key for name in marks):
-            yield holding
+            yield listing
 
 
-def plan(holding: Holding, workspace: str | None, now: float) -> Target | None:
+def plan(listing: SessionListing, workspace: str | None, now: float) -> Target | None:
     """The deletion of a session, or of one workspace's part of it. None if that has no part."""
     try:
-        parts = holding.parts
+        units = listing.units
     except (DamagedError, NewerFormatError):
-        return Target(removal.of_everything(holding), True, "unreadable")
-    chosen = [part for part in parts if workspace is None or part.workspace == names.workspace_key(workspace)]
+        return Target(removal.of_everything(listing), True, "unreadable")
+    chosen = [unit for unit in units if workspace is None or unit.workspace == names.workspace_key(workspace)]
     if workspace and not chosen:
         return None
-    writers = {writer for part in chosen for writer in part.writers}
-    whole = len(chosen) == len(parts)
-    deletion = removal.of_everything(holding, writers) if whole else removal.of_writers(holding, writers)
-    live = any(part.live(now) for part in chosen)
-    return Target(deletion, whole, "pinned" if holding.pins else "live" if live else None)
+    writers = {writer for unit in chosen for writer in unit.writers}
+    whole = len(chosen) == len(units)
+    deletion = removal.of_everything(listing, writers) if whole else removal.of_writers(listing, writers)
+    live = any(unit.live(now) for unit in chosen)
+    return Target(deletion, whole, "pinned" if listing.pins else "live" if live else None)
 
 
 def remove_sessions(archive: Archive, settings: Settings, targets: Sequence[Target], now: float) -> None:

@@ -78,11 +78,11 @@ class SessionReader:
         return key.subpaths(path for branch in self.heads for path in self.state(branch).files)
 
     def metadata(self, key: Key) -> Item | None:
-        branches = self._holding(key.metadata_path)
+        branches = self._heads_with(key.metadata_path)
         return json_object(self._unseal(branches[0], key.metadata_path)) if branches else None
 
     def merged(self, path: str) -> list[Item]:
-        branches = self._holding(path)
+        branches = self._heads_with(path)
         if len(branches) < 2:
             return [item for branch in branches for item in self.unsealed(branch, path)]
         # Read first, so that the merge is served from memory. Unsealing moves no line.
@@ -123,7 +123,7 @@ class SessionReader:
             entries.decode([_whole(StoredFile(self.session.objects, entry, checkpoint.places))]), None
         )
 
-    def _holding(self, path: str) -> list[Branch]:
+    def _heads_with(self, path: str) -> list[Branch]:
         return [branch for branch in self.heads if path in self.state(branch).files]
 
     def _file(self, branch: Branch, path: str) -> StoredFile | None:

@@ -12,7 +12,7 @@ from agentstated.archive.maintenance import inventory, removal
 from agentstated.archive.parallel import ahead
 from agentstated.archive.session import UNREADABLE
 from agentstated.errors import RefusedError, UsageError
-from agentstated.review import catalog
+from agentstated.jobs import remove
 from agentstated.sdk import executor, keys
 from agentstated.sdk.context import StoreContext
 from agentstated.sdk.executor import SessionThread
@@ -141,8 +141,8 @@ class SessionStore:
             )
         thread.sessions.pop((context, key), None)
         if writers:
-            removal.Remover(context.archive.store, time.time()).delete(removal.of_writers(listing, writers))
-            catalog.forget(context.settings, [key.session])
+            target = remove.Target(removal.of_writers(listing, writers))
+            remove.remove_sessions(context.archive, context.settings, [target], time.time())
 
 
 async def _in_turn(key: Key, work: Callable[[SessionThread], T]) -> T:
