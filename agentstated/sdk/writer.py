@@ -125,6 +125,8 @@ class EntryWriter:
             self._replace(self._key.summary_path, self._sdk_summary["data"])
         layout, summary = self.writer.state.layout, self.writer.summary
         changes, self._changes = self._changes, Changes()
+        # The SDK brings no captured file up to date.
+        changes.lagging = self.writer.state.lagging
         if not layout.project or (self._facts.cwds and not layout.work):
             changes.layout = _layout(self._key.project, next(iter(self._facts.cwds), ""))
         spoken, self._spoken = self._spoken or summary.spoken, 0.0
