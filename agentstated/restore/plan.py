@@ -26,8 +26,6 @@ class Verdict(Enum):
     EQUIVALENT = auto()
 
 
-Standing = Verdict
-
 _CONFLICTS = {
     Verdict.PRECIOUS: "the target's version is not one that the session holds",
     Verdict.UNSAVABLE: "the target has a credential or special file here, which --force cannot save",

@@ -20,7 +20,7 @@ from agentstated.paths import parents, within
 from agentstated.redact.unsealer import Unsealer
 from agentstated.restore.options import RestoreOptions
 from agentstated.restore.plan import Plan, obstacle
-from agentstated.restore.target import TargetScan, is_agent_file, on_host
+from agentstated.restore.target import TargetScan, on_host
 from agentstated.runtimes.container import Container
 
 # Called with the bytes written so far, and their total.
@@ -29,10 +29,6 @@ Progress = Callable[[int, int], None]
 _REPORT_EVERY = 1 << 20
 # Docker's archive calls keep whole seconds.
 _TICK_NS = 10**9
-
-
-is_claudes = is_agent_file
-__all__ = ["Progress", "file_steps", "folder_steps", "hard_links", "inexact", "is_claudes", "on_host"]
 
 
 def folder_steps(

@@ -16,7 +16,6 @@ from agentstated.git.config import MAX_CONFIG, Config, config_text
 from agentstated.git.history import History
 from agentstated.git.parsing import UnreadableError, first_line, object_id, pointed, read_whole
 from agentstated.paths import parents, within
-from agentstated.redact.detection import GIT_OBJECT
 from agentstated.redact.unsealer import Unsealer
 from agentstated.restore.git.config import additions, adds_nothing, harmless, runs_code
 from agentstated.restore.git.edits import Edits
@@ -64,7 +63,6 @@ class Repositories:
         folders = _git_folders(items)
         for path in [path for path in items if is_lock(path) and folders.intersection(parents(path))]:
             del items[path]
-        self._withhold_masked_objects()
         whole = {folder for folder in folders if self._is_whole(folder)}
         view = partial(
             SavedFilesystem,
@@ -136,15 +134,6 @@ class Repositories:
             ):
                 self._report.broken[folder] = fault
 
-    def _withhold_masked_objects(self) -> None:
-        """Git can fetch or rewrite an object that is missing, but stops at one that is damaged."""
-        items = self._edits.items
-        for path, item in [(path, item) for path, item in items.items() if item.entry and item.entry.masked]:
-            if item.entry and GIT_OBJECT in self._unsealer.remaining(item.entry) and not item.found:
-                self._report.broken[path] = "it holds a credential that stays masked: restore with --unseal"
-                if not path.endswith(".pack"):
-                    del items[path]
-
     def _tree_of(self, item: TargetItem) -> WorkTree | None:
         if is_agent_file(item):
             return None
@@ -160,7 +149,9 @@ class Repositories:
             return False
         # Git writes the description once, when it makes a repository.
         is_new = head.entry.created or self._holds(f"{folder}/description")
-        return is_new or self._base_around(folder).kind in ("git", "nothing")
+        # A backup of what `--force` replaced has a git base without a commit, and only some of the files.
+        base = self._base_around(folder)
+        return is_new or base.kind == "nothing" or (base.kind == "git" and bool(base.id))
 
     def _base_around(self, path: str) -> Base:
         """0.1.0 recorded none, which says as little about git's files as a listing does."""
@@ -181,7 +172,7 @@ class Repositories:
         )
         checkouts = [checkout for top in sorted(tops) if (checkout := Checkout.at(saved, top))]
         for top in tops - {checkout.top for checkout in checkouts}:
-            if (base := self._bases.get(top)) and base.kind == "git":
+            if (base := self._bases.get(top)) and base.kind == "git" and base.id:
                 self._report.broken[top] = _only_a_difference(base.id)
         with_files = self._tops_with_files({checkout.top for checkout in checkouts}, folders)
         for checkout in checkouts:
