@@ -151,6 +151,8 @@ class Lineage:
             if (parent := self.runs.get(run.start.parent or ""))
             and run.first.sequence > parent.last.sequence
             and (run.start.succeeds or run.first.sequence == parent.last.sequence + 1)
+            # What a late start added is a side branch, and the state that it was given stays a head.
+            and (run.start.lane != names.LATE or parent.start.lane == names.LATE)
         }
         return {writer: run for writer, run in self.runs.items() if writer not in continued}
 

@@ -9,6 +9,7 @@ from stat import S_ISREG
 from typing import NamedTuple
 
 from agentstated import config
+from agentstated.agents.timeline import Moment, find_moment
 from agentstated.archive.archive import Archive
 from agentstated.archive.branches import Branch
 from agentstated.archive.names import Point
@@ -53,6 +54,7 @@ class Request:
     former: tuple[str, ...] = ()
     branch: str | None = None
     at: str | None = None
+    before: str | None = None
     # A devcontainer gets all of its workspace's sessions, without asking.
     every_session: bool = False
     # What is wrong with its labels.
@@ -78,6 +80,8 @@ class Fetched:
     # Last spoken in first. Empty if the workspace has no sessions yet.
     heads: tuple[tuple[Session, Point], ...] = ()
     notes: tuple[str, ...] = ()
+    # For a session that was asked for, where its conversation is to end.
+    moment: Moment | None = None
 
     def noting(self, *notes: str) -> "Fetched":
         return replace(self, notes=(*self.notes, *notes))
@@ -98,7 +102,7 @@ def reference_in(given: Mapping[str, str]) -> str | None:
 def label_problems(given: Mapping[str, str], settings: Settings) -> list[str]:
     problems = labels.misspelt(given.keys() - {(settings.only_label or "").partition("=")[0]})
     if labels.RESTORE not in given:
-        idle = (name for name in (labels.RESTORE_BRANCH, labels.RESTORE_AT) if name in given)
+        idle = (name for name in labels.RESTORE_CHOICES if name in given)
         problems += [f"the label {name} has no effect without {labels.RESTORE}" for name in idle]
     return problems
 
@@ -110,10 +114,8 @@ def wanted(container: Container, settings: Settings) -> Request | None:
     if reference := reference_in(own):
         if not (reference == "latest" or workspace.origin in ("label", "gitlab")):
             request = replace(request, workspace=None, former=())
-        branch, at = (
-            own.get(name, "").strip() or None for name in (labels.RESTORE_BRANCH, labels.RESTORE_AT)
-        )
-        return replace(request, reference=reference, branch=branch, at=at)
+        branch, at, before = (own.get(name, "").strip() or None for name in labels.RESTORE_CHOICES)
+        return replace(request, reference=reference, branch=branch, at=at, before=before)
     if labels.RESTORE not in own and workspace.is_devcontainer and settings.restore.devcontainers:
         return replace(request, every_session=True)
     return request if request.notes else None
@@ -138,7 +140,8 @@ def fetch(
     patience = time.monotonic() + (settings.restore.wait_for_open if patient else 0)
     while found := _chosen(archive, request):
         session, workspace, branch = found
-        point = session.at(request.at, request.branch, workspace)
+        moment = find_moment(session, request.at, request.before, request.branch, workspace)
+        point = moment.point
         prefetched = (earlier() or Fetched(request)).heads
         session = next((s for s, at in prefetched if (s.id, at) == (session.id, point)), session)
         assert isinstance(session, _PreloadingSession)
@@ -147,7 +150,7 @@ def fetch(
         if not is_open or time.monotonic() >= patience:
             session.preload(point)
             note = f"session {session.id} is still open on host {host}, and is restored as it stands"
-            return Fetched(request, ((session, point),), (note,) if is_open else ())
+            return Fetched(request, ((session, point),), (note,) if is_open else (), moment)
         time.sleep(_OPEN_POLL)
     return Fetched(request)
 
@@ -187,7 +190,9 @@ def write_sessions(
             state = session.state(point)
             omit = _outdated_memory(state, settled)
             options = replace(options, touched_ns=newest_ns - place * _APART_NS, omit=omit)
-            report = restore(settings, session, point, container, fs, options, progress, image)
+            report = restore(
+                settings, session, fetched.moment or point, container, fs, options, progress, image
+            )
         except _UNREADABLE as error:
             if asked:
                 raise

@@ -10,9 +10,11 @@ RETAIN = PREFIX + "retain"
 RESTORE = PREFIX + "restore"
 RESTORE_BRANCH = RESTORE + ".branch"
 RESTORE_AT = RESTORE + ".at"
+RESTORE_BEFORE = RESTORE + ".before"
+RESTORE_CHOICES = (RESTORE_BRANCH, RESTORE_AT, RESTORE_BEFORE)
 # Set by `agentstated run`, not by users.
 RUNNER = PREFIX + "runner"
-KNOWN = (ENABLE, WORKSPACE, RETAIN, RESTORE, RESTORE_BRANCH, RESTORE_AT, RUNNER)
+KNOWN = (ENABLE, WORKSPACE, RETAIN, RESTORE, *RESTORE_CHOICES, RUNNER)
 
 # A name with another prefix is taken for ours only if it is this alike: "agentstate.restore" is.
 _LIKENESS = 0.9

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 from msgspec import structs
 
+from agentstated.archive import names
 from agentstated.archive.codec import Codec
 from agentstated.archive.records import Changes, Provenance, Summary
 from agentstated.archive.sink import StoreSink
@@ -247,13 +248,13 @@ def test_a_misspelt_label_is_reported_to_the_container(scene, session):
 @pytest.fixture
 def fork(session):
     """The names of two branches, the default one last."""
-    parent, names = session.writer.state, []
+    parent, writers = session.writer.state, []
     for text in (b"left\n", b"right\n"):
         session.begin(parent.copy())
         session.commit({"work/a": text}, Summary(spoken=time.time()))
         session.writer.commit(Changes(), close=True)
-        names.append(session.writer.state.point.writer)
-    return names
+        writers.append(session.writer.state.point.writer)
+    return writers
 
 
 def test_the_next_turn_is_told_which_branch_it_got(scene, fork):
@@ -274,12 +275,35 @@ def test_labels_choose_a_checkpoint(scene, session):
     assert scene.path(f"{LAYOUT.work}/a").read_text() == "stored\n"
 
 
+def test_labels_choose_the_moment_before_a_call(scene, store):
+    call = {"type": "tool_use", "id": "toolu_1", "name": "Bash", "input": {"command": "true"}}
+    prompt, reply = (
+        json.dumps({"type": role, "uuid": role, "message": {"role": role, "content": content}}) + "\n"
+        for role, content in (("user", "Go."), ("assistant", [call]))
+    )
+    store.commit({store.transcript: prompt.encode()})
+    store.commit({store.transcript: (prompt + reply).encode()})
+    store.writer.commit(Changes(), close=True)
+    scene.start(LATEST | {"agentstated.restore.before": "toolu_1"})
+    assert scene.path(TRANSCRIPT).read_text() == prompt
+
+
+def test_what_a_late_start_added_to_a_session_is_passed_by(scene, session):
+    sink, codec = StoreSink(open_store(session.settings)), Codec.from_settings(session.settings.encryption)
+    session.writer = Writer(sink, codec, ID, session.writer.state, Provenance("host", "w"), lane=names.LATE)
+    session.commit({"work/a": b"reset\n"}, Summary(spoken=time.time()))
+    session.writer.commit(Changes(), close=True)
+    scene.start(LATEST)
+    assert scene.path(f"{LAYOUT.work}/a").read_text() == "stored\n"
+
+
 def write_session(store, id, workspace, memory, layout=LAYOUT):
     sink, codec = StoreSink(open_store(store.settings)), Codec.from_settings(store.settings.encryption)
     provenance = Provenance("host", workspace, workdir=LAYOUT.work)
     store.writer, store.layout = Writer(sink, codec, id, State(), provenance), layout
     files = {path: (text.encode(), {"kind": "memory"}) for path, text in memory.items()}
     store.commit({f"project/{id}.jsonl": b"{}\n", **files}, Summary(spoken=time.time()))
+    store.writer.commit(Changes(), close=True)
 
 
 @pytest.mark.parametrize("more", [{}, {"agentstated.workspace": "named"}])
