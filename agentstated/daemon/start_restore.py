@@ -15,11 +15,11 @@ from dataclasses import dataclass
 from stat import S_ISREG
 from typing import Any, TypeVar
 
-from agentstated.archive.archive import Archive
 from agentstated.archive.layout import unescape
 from agentstated.background import aside
 from agentstated.daemon.frozen_start import AbandonedError, FrozenStart, Phase
-from agentstated.errors import Error, NotFoundError, StoreUnavailableError
+from agentstated.daemon.start_fetch import Settle, StartFetcher
+from agentstated.errors import Error, NotFoundError
 from agentstated.logs import log
 from agentstated.restore import late, marker, on_start
 from agentstated.restore.on_start import Fetched, Request, Restored
@@ -31,7 +31,6 @@ from agentstated.runtimes.container import Container, State
 from agentstated.runtimes.events import Event, EventKind
 from agentstated.runtimes.freezer import Lateness
 from agentstated.spool.destination import Destination
-from agentstated.spool.overlay import SpooledStore
 from agentstated.state import late_start
 from agentstated.state.late_start import LateStart
 from agentstated.state.ledger import Ledgers
@@ -65,11 +64,9 @@ class _Tracked:
 
 
 class StartRestorer:
-    def __init__(
-        self, destination: Destination, runtime: Runtime, settle: Callable[[str | None, str, float], None]
-    ) -> None:
-        """`settle` waits, until a deadline, for the capture of a workspace's containers other than one."""
-        self._destination, self._runtime, self._settle = destination, runtime, settle
+    def __init__(self, destination: Destination, runtime: Runtime, settle: Settle) -> None:
+        self._destination, self._runtime = destination, runtime
+        self._fetcher = StartFetcher(destination, settle)
         self._settings = settings = destination.settings
         self._freezer = runtime.freezer(settings.state_dir, settings.restore.deadline, settings.access)
         self._tracked: dict[str, _Tracked] = {}
@@ -184,7 +181,7 @@ class StartRestorer:
         if not (container and request and request.freezes):
             tracked.start.stop_expecting()
         elif request.asked:
-            tracked.prefetch = aside(lambda: self._prefetch(container, request))
+            tracked.prefetch = aside(lambda: self._fetcher.prefetch(container, request))
             timer = threading.Timer(_PREFETCH_KEPT, setattr, (tracked, "prefetch", None))
             timer.daemon = True
             timer.start()
@@ -217,7 +214,10 @@ class StartRestorer:
             tracked.start.close()
             return
         request = self._request(container)
-        if request is None or Receipt(self._destination.ledgers, container).is_valid():
+        if request is None and not container.labels.keys() & {labels.ENABLE, labels.RUNNER}:
+            # With `opt_in`, a misspelt label may be the very reason that it is left alone.
+            self._let_go(tracked, container, *on_start.label_problems(container.labels, self._settings))
+        elif request is None or Receipt(self._destination.ledgers, container).is_valid():
             self._let_go(tracked, container)
         elif container.is_live:
             self._begin(tracked, container, request, missed=False)
@@ -238,9 +238,9 @@ class StartRestorer:
         fetch, tracked.fetch = tracked.fetch, None
         return tracked.start, fetch
 
-    def _let_go(self, tracked: _Tracked, container: Container) -> None:
+    def _let_go(self, tracked: _Tracked, container: Container, *notes: str) -> None:
         tracked.start.leave_running(container)
-        tracked.start.finish()
+        tracked.start.finish(*notes)
 
     def _on_interrupted(self, tracked: _Tracked) -> None:
         # A first process that has set no handler yet would never get the signal.
@@ -272,12 +272,12 @@ class StartRestorer:
         else:
             tracked.start.leave_running(container, _MISSED if request.asked else None)
         prefetch, tracked.prefetch = tracked.prefetch, None
-        tracked.fetch = aside(lambda: self._fetch(container, request, prefetch))
+        tracked.fetch = aside(lambda: self._fetcher.fetch(container, request, prefetch))
 
     def _new_start(self, container: str) -> FrozenStart:
         return FrozenStart(container, self._settings.restore, self._runtime, self._freezer, self._report)
 
-    # What a container asks for, and fetching it.
+    # What a container asks for.
 
     def _may_freeze(self, event: Event) -> bool:
         """By all of its labels, which is all that an event has."""
@@ -290,41 +290,6 @@ class StartRestorer:
         if not labels.is_enabled(container.labels, opt_in=self._settings.opt_in):
             return None
         return on_start.wanted(container, self._settings)
-
-    def _prefetch(self, container: Container, request: Request) -> Fetched:
-        if request.workspace is not None:
-            self._catch_up(container, request)
-        return on_start.fetch(self._destination.archive, container, request, self._settings, patient=False)
-
-    def _catch_up(self, container: Container, request: Request) -> list[str]:
-        """Wait until the spool has what earlier containers wrote. Returns a note if it may not."""
-        until = time.monotonic() + self._settings.restore.deadline / 2
-        settled = aside(lambda: self._settle(request.workspace, container.id, until))
-        if settled.exception() or time.monotonic() >= until:
-            return ["an earlier container is still being captured, so its last changes may be missing"]
-        return []
-
-    def _fetch(self, container: Container, request: Request, prefetch: Future[Fetched] | None) -> Fetched:
-        def earlier() -> Fetched | None:
-            return prefetch.result() if prefetch and not prefetch.exception() else None
-
-        if not (request.asked or request.every_session):
-            return Fetched(request)
-        destination, settings = self._destination, self._settings
-        notes = self._catch_up(container, request)
-        try:
-            return on_start.fetch(destination.archive, container, request, settings, earlier=earlier).noting(
-                *notes
-            )
-        except StoreUnavailableError as error:
-            spool = Archive(
-                SpooledStore(destination.store, settings.state_dir, offline=True), destination.codec
-            )
-            # If the spool has no whole session, the store's failure is the one to report.
-            with suppress(Error):
-                if request.asked and (fetched := on_start.fetch(spool, container, request, settings)).heads:
-                    return fetched.noting(*notes, f"restored from this host's spool alone: {error}")
-            raise
 
     # Writing it, on the container's worker.
 

@@ -245,6 +245,14 @@ def test_a_misspelt_label_is_reported_to_the_container(scene, session):
     assert not scene.path(TRANSCRIPT).exists() and scene.freezer.state == "free" and not scene.killed
 
 
+def test_with_opt_in_a_misspelt_enable_label_is_reported(store, tmp_path):
+    with Destination(structs.replace(store.settings, opt_in=True)) as destination:
+        scene = Scene(destination, tmp_path)
+        scene.define({"agentstated.enabled": "true"})
+        scene.send("CREATED", "STARTED")
+        until(lambda: "did you mean agentstated.enable?" in scene.said and scene.freezer.state == "free")
+
+
 @pytest.fixture
 def fork(session):
     """The names of two branches, the default one last."""
