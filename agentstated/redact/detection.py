@@ -1,18 +1,19 @@
 """Finds the secrets that nobody has told us of, by their shape or by their context."""
 
+from collections import defaultdict
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 
-from agentstated.redact import assignments, patterns
+from agentstated.redact import contexts, patterns
 from agentstated.redact.jsonl import Span
 from agentstated.redact.literals import Literals
 
 #: No rule covers more than this.
 LONGEST = patterns.LONGEST
 #: No byte's masking depends on bytes further after it than this.
-LOOKAHEAD = patterns.LOOKAHEAD
+LOOKAHEAD = 512
 #: The names under which rules mask. Any other name is a variable's.
-RULES = frozenset({*patterns.NAMES, "assigned-secret", "url-password"})
+RULES = patterns.NAMES | contexts.NAMES
 #: Starts the name of one of the agent's own login tokens, which are masked and never sealed.
 LOGIN = "login:"
 #: The name of a mask over a compressed git object.
@@ -22,9 +23,11 @@ GIT_CREDENTIALS, REDACTED = "git credentials", "redacted"
 
 
 def find(data: bytes) -> Iterator[Span]:
-    for start, anchor in _anchors().find(data):
-        rule = patterns.spans if anchor in patterns.ANCHORS else assignments.spans
-        yield from rule(data, start, anchor)
+    """One pass finds every rule's anchors. Each rule then looks at a bounded stretch around its own."""
+    anchors, rules = _rules()
+    for start, anchor in anchors.find(data.lower()):
+        for rule in rules[anchor]:
+            yield from rule(data, start)
 
 
 def rank(name: str) -> int:
@@ -35,5 +38,10 @@ def rank(name: str) -> int:
 
 
 @cache
-def _anchors() -> Literals:
-    return Literals([*patterns.ANCHORS, *assignments.ANCHORS])
+def _rules() -> tuple[Literals, dict[bytes, list[contexts.Rule]]]:
+    rules: dict[bytes, list[contexts.Rule]] = defaultdict(list)
+    for anchor in patterns.ANCHORS:
+        rules[anchor.lower()].append(partial(patterns.spans, anchor))
+    for anchor, more in contexts.RULES.items():
+        rules[anchor] += more
+    return Literals(list(rules)), rules

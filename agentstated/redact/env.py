@@ -1,28 +1,40 @@
 """Picks out the environment values that are credentials.
 
-A miss leaks, but a false alarm damages every stored file that holds the value,
-so both name and value are judged.
+A miss leaks, but a false alarm masks the value in every stored file, which a host without the key
+cannot undo. So both name and value are judged.
 """
 
 import re
 from collections.abc import Collection, Iterator, Mapping
+from typing import Literal
 from urllib.parse import unquote
+
+#: A "key" is as likely to be a dictionary's as a lock's.
+NameKind = Literal["password", "secret", "key"]
 
 SHORTEST_SECRET = 12
 SHORTEST_PASSWORD = 8
 SHORTEST_NAMED = 6
 
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _SECRET_WORD = re.compile(
     r"\w*(?:TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|(?:API|ACCESS|PRIVATE|SECRET|AUTH)KEY)S?"
-    r"|KEYS?|PASS|PWD|PW|PAT|AUTH|AUTHORIZATION|BEARER|CREDS|JWT|COOKIE|WEBHOOK"
+    r"|KEYS?|(?:REQUIRE|STORE|KEY|DB|BIND)?PASS|PWD|PW|PAT|AUTH|AUTHORIZATION|BEARER|CREDS|JWT|COOKIE|WEBHOOK"
 )
 # A last word which says that the value describes a secret and is not one.
 _ABOUT = re.compile(
     r"IDS?|NAME|USER(?:NAME)?|EMAIL|FILE|PATH|DIR|SOCK|HOST|DOMAIN|ARN|TYPE|MODE|METHOD|PROVIDER|HELPER|COMMAND|CMD"
     r"|REGION|PREFIX|ALGORITHM|FINGERPRINT|ISSUER|AUDIENCE|SCOPES?|TTL|MS|EXPIRY|EXPIRATION|AT|VERSION|BACKEND"
+    r"|LEN(?:GTH)?|SIZE|COUNT|FORMAT|ENCODING|PATTERN|REGEX|RE|CHARS|LABEL|FIELD|PROMPT|ERROR|CLASS|POLICY"
 )
-_PUBLIC_KEY = re.compile(r"(?:PUBLIC|PUBLISHABLE|PUB|CACHE|PARTITION|SORT|PROJECT|IDEMPOTENCY) KEYS?\b")
+_PUBLIC_KEY = re.compile(
+    r"(?:PUBLIC|PUBLISHABLE|PUB|CACHE|PARTITION|SORT|PROJECT|IDEMPOTENCY|SITE|HOST|SOCKET) KEYS?\b"
+    r"|\b(?:NEXT|PAGE|CONTINUATION|PAGINATION|CURSOR|SYNC|REQUEST|IDEMPOTENCY|KEY) TOKEN\b"
+)
+_SECRET_KEY = re.compile(
+    r"(?:API|ACCESS|PRIVATE|ACCOUNT|APP|APPLICATION|CLIENT|CONSUMER|DEPLOY|ENCRYPTION|HMAC|LICENSE|MASTER"
+    r"|ADMIN|ROLE|SERVICE|SHARED|SIGNING|SUBSCRIPTION|WRITE) KEY"
+)
 _PUBLIC_VALUE = re.compile(r"ssh-(?:rsa|ed25519) |-----BEGIN (?:PUBLIC|CERTIFICATE)|arn:aws|\$\{")
 _FINGERPRINTS = re.compile(r"(?:\s*+(?:0x)?[0-9A-Fa-f]{8,40}+)++\s*+")
 _WORDS = re.compile(r"(?:(?:[A-Z]?[a-z]{1,16}+|[A-Z]{1,16}+)(?:[-_., ]|\Z))++")
@@ -49,18 +61,32 @@ def live_secrets(env: Mapping[str, str], always: Collection[str] = ()) -> dict[b
     return found
 
 
+def name_kind(name: str) -> NameKind | None:
+    """What a variable, a setting or a flag of this name holds. None if it is no secret."""
+    words = _words(name)
+    telling = [word for word in words if _SECRET_WORD.fullmatch(word)]
+    if name == "PWD" or not telling or _ABOUT.fullmatch(words[-1]) or _PUBLIC_KEY.search(" ".join(words)):
+        return None
+    if any("PASS" in word or word in ("PWD", "PW") for word in telling):
+        return "password"
+    return (
+        "key" if {"KEY", "KEYS"}.issuperset(telling) and not _SECRET_KEY.search(" ".join(words)) else "secret"
+    )
+
+
+def _words(name: str) -> list[str]:
+    return [word.upper() for word in _WORD.findall(name)]
+
+
 def _is_secret(name: str, value: str) -> bool:
-    words = [word.upper() for word in _WORD.findall(name)]
-    if name == "PWD" or not any(map(_SECRET_WORD.fullmatch, words)) or _ABOUT.fullmatch(words[-1]):
-        return False
-    if _PUBLIC_KEY.search(" ".join(words)) or _PUBLIC_VALUE.match(value) or _is_path(value):
+    kind, words = name_kind(name), _words(name)
+    if not kind or _PUBLIC_VALUE.match(value) or _is_path(value):
         return False
     if {"GPG", "PGP"} & set(words) and words[-1] in ("KEY", "KEYS") and _FINGERPRINTS.fullmatch(value):
         return False
     if _URL.match(value):
         return "WEBHOOK" in words and any(_is_random(part) for part in value.split("/")[3:])
-    is_password = any("PASS" in word or word in ("PWD", "PW") for word in words)
-    return is_distinctive(value, SHORTEST_PASSWORD if is_password else SHORTEST_SECRET)
+    return is_distinctive(value, SHORTEST_PASSWORD if kind == "password" else SHORTEST_SECRET)
 
 
 def _embedded(value: str) -> Iterator[str]:
