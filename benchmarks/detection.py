@@ -77,7 +77,8 @@ def measure(args, held_out):
     found, rate = 1 - missed.total() / count, len(alarms) * 10 * MIB / size
     print(
         f"{'held out' if held_out else 'tuning'}: {found:.1%} of {count} found; "
-        f"{len(alarms)} false alarms in {size / MIB:.0f} MiB ({rate:.2f} in 10 MiB); {size / MIB / seconds:.0f} MiB/s"
+        f"{len(alarms)} false alarms in {size / MIB:.0f} MiB ({rate:.2f} in 10 MiB); "
+        f"{size / MIB / seconds:.0f} MiB/s"
     )
     if args.verbose:
         print(*(f"missed {n} of {args.each}: {text}" for text, n in missed.most_common()), *alarms, sep="\n")

@@ -35,17 +35,20 @@ _PARTS = {
 
 _ASSIGNMENT = rb"""(?x)
     (?P<name>[\w.-]{1,48}+)(?<![.-]) (?!\\{0,3}":[0-9]{1,9}[,}])
-    (?: (?P<pair> QUOTE? [,>]? (?:</key>)? (?:SPACE|BREAK){0,40}+ QUOTE? <? (?i:value|default|string) QUOTE?
+    (?: (?P<pair> QUOTE? [,>]? (?:</key>)? (?:SPACE|BREAK){0,40}+ QUOTE? <? (?i:[a-z]{0,12}value|default|string) QUOTE?
             SPACE{0,8}+ [:=>] )
       | QUOTE? [\])*]{0,2} SPACE{0,40}+
         (?: (?P<equals> (?::[ ]?[\w&'\[\]<>|? ]{2,24}?[ ]|\[[0-9]*\][ ]|string[ ])? (?::=|\?=|=>|<-|==?) )
           | (?P<colon> :\*{0,2} (?:[ ][|>]-?)? (?:BREAK[ ]{2,24}+)? )
           | (?P<tag> >(?:<!\[CDATA\[)? )
           | (?P<argument> (?:[,(]|\|\||\?\?|or[ ]) (?=SPACE?QUOTE) )
-          | (?P<prose> (?:(?:for|of|on)[ ](?:[\w@.'-]{1,32}[ ]){1,4}?)? (?:is(?:[ ]now)?|was|to):?[ ]
-                     | \|[ ] )
+          | (?P<prose> (?:for|of|on)(?:[ ][\w@.'-]{1,32}){1,4}?(?::|[ ]is:?|[ ]was)[ ]
+                     | (?:is(?:[ ]now)?|was|to):?[ ] | \|[ ] )
           | (?P<space> (?<=[ \t]) ) ) )
     SPACE{0,40}+ (?: (?:[bru@]|[A-Z][A-Za-z]{2,24}\(|\[\]byte\()? (?P<quote>QUOTE) )? (?P<value>VALUE)
+"""
+_USER_INFO = rb"""(?x) :(?:\\{0,4}/){2} (?P<user>[\w.%+@-]{0,100}?)
+    (?: :(?![0-9]+,) (?P<value>[!#-&(-.0-\[\]-~]{4,200}) )? @[\w\[]
 """
 _NAME_START = re.compile(rb"(?:(?<=\\[nrt])|(?<![\w.\\-]))[\w.-]*+\Z")
 _WORD_BEFORE = re.compile(rb"(?i)(?:api|access|secret|private|license) \Z")
@@ -54,18 +57,20 @@ _END = re.compile(rb"</|\]\]>|[&;](?=[A-Za-z_ ]{2,24}=)|[,;.)\]}>]{1,8}\Z")
 # The start of an expression, a template or a path.
 _REFERENCE = re.compile(
     rb"\$[{(]|\{\{|[#%]\{|%\(|<[\w%]+[ >_-]|&(?:#|lt;|quot;)|[\[{(][\w.]*[\]})]?\Z|[~.]{0,2}/[a-z.]{2,12}/|[a-z][a-z0-9+]*://"
-    rb"|[$%][A-Z][A-Z0-9]*_|0x[0-9A-Fa-f]{1,16}\b|arn:aws|sha[0-9]+[:-]|pk_(?:live|test)_|ssh-|-----|\*{4}"
-    rb"|\^?(?:\(\?|\(?\[[\w^]+-\w)"
+    rb"|[$%][A-Z][A-Z0-9]*_|0[xX][0-9A-Fa-f]{1,16}[uUlL]*\b|arn:aws|sha[0-9]+[:-]|pk_(?:live|test)_|ssh-|-----|\*{4}"
+    rb"|.*(?:\(\?[:!=P]|\[\^?(?:[a-zA-Z]-[a-zA-Z]|0-9)|%[sd]\b.*%[sd]\b)"
 )
 _CODE = re.compile(
     rb"[-!&*@$(\[{:]{0,2}(?:[a-z_]+[0-9]{0,3}|[A-Z_]+[0-9]{0,3}|_*[A-Za-z][a-z]+(?:[A-Z][a-z]+|[0-9]{1,3})*)"
     rb"(?:_[A-Za-z0-9]+)*(?:[(\[<,=]|(?:\??\.|->|::)[A-Za-z_])"
 )
 _OPERATORS = re.compile(rb"[(\[{].*[)\]},]|[)\]}].*[(\[{]|\|\||&&|==[^=]|,\w+[:=]|\A(?:\*\w+\(|/\^)")
+_CALL = re.compile(rb"[a-z_][a-z0-9_.]{2,}\(")
 _BASE64_KEY = re.compile(rb"(?=.*[a-z])(?=.*[A-Z])[\w+/=.-]+")
 _IDENTIFIER = re.compile(rb"[-$@&*:]{0,2}(?:[a-z0-9]*(?:[_.-]+[a-z0-9]+)+|[A-Z0-9]*(?:[_.-]+[A-Z0-9]+)+)_*")
 _LONG_WORD = re.compile(rb"[A-Za-z0-9]{12}")
 _VERB = re.compile(rb"pass|Pass[A-Z].*|.*[a-z]Pass")
+_LAST_WORD = re.compile(rb"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _UUID = re.compile(rb"(?i)[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _WITH_DIGIT = re.compile(rb"(?=.*[A-Za-z]{2}).*[0-9]")
 _CHOSEN = re.compile(rb"(?=.*[A-Za-z]{2})(?:.*[0-9]|.+[!#$%]\Z|.*[a-z][@$!][a-z])")
@@ -97,12 +102,10 @@ def _assignment(data: bytes, start: int) -> Iterator[Span]:
     loose = match["prose"] is not None or match["argument"] is not None or match["tag"] is not None
     if match["space"] is not None and not is_flag:
         loose = True
-        if kind == "secret" and not (name.isupper() or quoted):
-            kind = "key"
     # A method's argument, as in `password.encode("latin1")`.
     if match["argument"] == b"(" and b"." in match["name"]:
         return
-    if loose and (kind == "key" or _VERB.fullmatch(name)) and not name.isupper():
+    if loose and (kind == "key" or _VERB.fullmatch(name) or not _ends_in_secret(name)):
         return
     if _is_secret(value[:JUDGED], kind, quoted, loose):
         yield match.start("value"), match.start("value") + len(value), ASSIGNED
@@ -113,6 +116,12 @@ def _kind(name: bytes) -> NameKind | None:
     kind = name_kind(name.decode())
     # In an environment, any KEY is likely to be a secret. In code and data, few are.
     return "secret" if kind == "key" and name.isupper() and b"_" in name else kind
+
+
+@lru_cache(4096)
+def _ends_in_secret(name: bytes) -> bool:
+    """`PasswordManager` and `TOKEN_PRESENT` are about secrets, and do not name one."""
+    return name_kind(_LAST_WORD.findall(name)[-1].decode()) is not None
 
 
 def _is_secret(value: bytes, kind: NameKind, quoted: bool = True, loose: bool = False) -> bool:
@@ -126,11 +135,15 @@ def _is_secret(value: bytes, kind: NameKind, quoted: bool = True, loose: bool = 
     if _IDENTIFIER.fullmatch(value) and not _LONG_WORD.search(value):
         # Such as `admin_2024` in quotes. Without them it is a variable.
         return kind == "password" and quoted and not loose and _is_chosen(value, loose)
-    if not quoted and (_OPERATORS.search(value) or (_CODE.match(value) and not _is_generated(value))):
+    if not quoted and (
+        _CALL.match(value) or _OPERATORS.search(value) or (_CODE.match(value) and not _is_generated(value))
+    ):
         return False
     if kind == "key":
         return _is_generated(value) and bool(_BASE64_KEY.fullmatch(value))
-    if is_random(value, sure=loose and kind != "password") and len(value) >= 8:
+    if loose and kind == "secret":
+        return len(value) >= 16 and _is_generated(value) and not _OPERATORS.search(value)
+    if len(value) >= 8 and is_random(value) and not (loose and value.isalpha() and len(value) < 12):
         return True
     return kind == "password" and _is_chosen(value, loose) and (quoted or len(value) >= 7)
 
@@ -155,14 +168,20 @@ def _following(pattern: bytes, kind: NameKind, name: str) -> Rule:
 
 
 def _url(data: bytes, start: int) -> Iterator[Span]:
-    pattern = rb":(?:\\{0,4}/){2}(?P<user>[\w.%+@-]{0,100}?)(?::(?![0-9]+,)(?P<value>[!#-&(-.0-\[\]-~]{4,200}))?@[\w\[]"
-    if not (match := _compiled(pattern).match(data, start)):
+    if not (match := _compiled(_USER_INFO).match(data, start)):
         return
     if match["value"] and _is_secret(match["value"][:JUDGED], "password"):
         yield *match.span("value"), URL_PASSWORD
     # Hosts take a token in the user's place too.
     if len(match["user"]) >= 20 and b"." not in match["user"] and _is_secret(match["user"], "secret"):
         yield *match.span("user"), URL_PASSWORD
+
+
+def _go_dsn(data: bytes, start: int) -> Iterator[Span]:
+    """Go's MySQL driver takes `user:password@tcp(host)`, with no scheme."""
+    match = _compiled(rb"\w:(?P<value>[!#-&(-9;-\[\]-~]{6,200})\Z").search(data, max(0, start - 202), start)
+    if match and _is_secret(match["value"][:JUDGED], "password"):
+        yield *match.span("value"), URL_PASSWORD
 
 
 def _cookies(data: bytes, start: int) -> Iterator[Span]:
@@ -201,6 +220,7 @@ RULES: dict[bytes, tuple[Rule, ...]] = {
     **dict.fromkeys((b"mysql", b"mariadb", b"mongo", b"sshpass", b"sqlcmd", b"redis-cli"), (_SHORT_FLAG,)),
     **dict.fromkeys((b"-u ", b"--user", b"--proxy-user", b"--auth"), (_USER_FLAG,)),
     **dict.fromkeys((b"://", b":\\/\\/"), (_url,)),
+    b"@tcp(": (_go_dsn,),
     b"ldap": (_SHORT_FLAG,),
     b"auth": (_assignment, _BASIC_AUTH),
     b"login": (_SHORT_FLAG, _BASIC_AUTH),

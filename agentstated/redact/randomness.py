@@ -21,7 +21,7 @@ _NEW_WORD = re.compile(rb"(?<=[a-z]{2})(?=[A-Z][a-z]{2})|[-_.:/ ]+")
 _HEX = re.compile(rb"(?=.*[0-9])(?:[0-9a-f]{16,}|[0-9A-F]{16,})")
 _PLACEHOLDER = re.compile(
     rb"(?i)example|placeholder|change[-_]?(?:me|this)|redacted|dummy|your[-_]?(?:api|pass|tok|key|sec)"
-    rb"|xxxxx|anonymous|\.\.\.|\*{4}"
+    rb"|xxxxx|abcdefghijkl|anonymous|\.\.\.|\*{4}"
 )
 
 

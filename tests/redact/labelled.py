@@ -101,10 +101,6 @@ the password is <WORD>
 <{32:h}-us{2:d}>
 <{10:d}:AA{33:u}>
 <{14:a}.atlasv1.{67:a}>
-"""
-
-# Written after the rules. The rules were not changed to fit these.
-HELD_OUT = r"""
 smtp:⏎  user: mailer⏎  pass: <PW>
   adminPassword: <WORD>
 stringData:⏎  webhook-secret: <HEX>
@@ -180,6 +176,85 @@ ALTER ROLE shop ENCRYPTED PASSWORD '<PW>';
 <glsa_{32:a}_{8:h}>
 <ntn_{11:d}{35:a}>
 <key-{32:h}>
+"""
+
+# Written after the rules. Whoever changes a rule to fit one of these moves them all up, and writes new ones.
+HELD_OUT = r"""
+ldap:⏎  bindPassword: "<WORD>"
+  sasl_plain_password: <PW>
+    MINIO_ROOT_PASSWORD: <PW>
+    - KEYCLOAK_ADMIN_PASSWORD=<WORD>
+users:⏎- name: admin⏎  user:⏎    token: <TOKEN>
+github.com:⏎    oauth_token: <HEX>
+  jwtSecret: '<B64>'
+ansible_become_pass: <WORD>
+{"appId": "shop", "password": "<TOKEN>", "tenant": "main"}
+{"token_type":"bearer","id_token":"<TOKEN>"}
+{"smtp": {"auth": {"user": "mail", "pass": "<WORD>"}}}
+{"Jwt": {"SigningKey": "<B64>"}}
+{"key": "ADMIN_PASSWORD", "value": "<WORD>", "type": "string"}
+{"apiToken": "<UUID>"}
+{"primaryKey": "<B64>", "keyName": "root"}
+[pypi]⏎username = bob⏎password = <PW>
+[client]⏎password=<WORD>
+webhook_secret = '<HEX>'
+  administrator_login_password = "<PW>"
+PrivateKey = <B64>
+rpcpassword=<TOKEN>
+psk="<WORD>"
+MAIL_PASSWORD=<PW>
+declare -x SENTRY_AUTH_TOKEN="<HEX>"
+<passphrase><PW></passphrase>
+<connection url="db" username="shop" password="<WORD>" />
+<string name="maps_api_key"><TOKEN></string>
+<property name="password" value="<PW>"/>
+<apikey><HEX></apikey>
+const CLIENT_SECRET = `<TOKEN>`;
+var password = "<WORD>";
+static const char *api_token = "<TOKEN>";
+cfg := Config{User: "shop", Password: "<PW>"}
+stripe.api_key = "<TOKEN>"
+app.config['SECRET_KEY'] = '<HEX>'
+smtp.login("mail@shop.test", "<WORD>")
+.withSecretKey("<B64>")
+jwt.sign(claims, { secret: '<TOKEN>' })
+$db_pass = '<WORD>';
+DriverManager.getConnection(url, "shop", "<WORD>");
+PGPASSWORD=<WORD> psql -h db
+mysqldump -h db -u shop -p<PW> shop
+docker run -e ADMIN_TOKEN=<HEX> shop
+terraform apply -var 'db_password=<PW>'
+gitlab-runner register --registration-token <TOKEN>
+java -Djavax.net.ssl.trustStorePassword=<WORD> -jar shop.jar
+mongosh --username shop --password '<PW>'
+npm config set //registry.test/:_authToken <UUID>
+curl --user 'deploy:<TOKEN>' host.test
+curl -d 'grant_type=password&client_secret=<TOKEN>' host.test
+-H 'x-goog-api-key: <TOKEN>'
+headers: { Authorization: 'Bearer <TOKEN>' }
+X-Vault-Token: <UUID>
+Authorization: <HEX>
+Cookie: theme=dark; sid=<HEX>
+mysql+pymysql://shop:<WORD>@db/shop
+smtp://mail%40shop.test:<TOKEN>@relay.test:587
+Driver={ODBC};Server=db;Uid=shop;Pwd=<PW>;
+wss://feed.test/stream?apikey=<HEX>
+Use the password <WORD> to sign in.
+<gho_{36:a}>
+<sk-or-v1-{64:h}>
+<xoxp-{12:d}-{12:d}-{13:d}-{32:h}>
+<rk_live_{99:a}>
+<dckr_pat_{27:u}>
+<hvs.{90:u}>
+<pul-{40:h}>
+<figd_{40:u}>
+<r8_{37:a}>
+<nvapi-{64:u}>
+<dp.st.dev.{43:a}>
+<NRAK-{27:U}>
+<sq0csp-{43:u}>
+<pscale_pw_{43:u}>
+<pat{14:a}.{64:h}>
 """
 
 _SLOT = re.compile(r"<(PW|WORD|TOKEN|HEX|UUID|B64|[^<>]*\{\d+:\w\}[^<>]*)>")
