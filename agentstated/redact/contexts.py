@@ -35,8 +35,8 @@ _PARTS = {
 
 _ASSIGNMENT = rb"""(?x)
     (?P<name>[\w.-]{1,48}+)(?<![.-]) (?!\\{0,3}":[0-9]{1,9}[,}])
-    (?: (?P<pair> QUOTE? [,>]? (?:</key>)? (?:SPACE|BREAK){0,40}+ QUOTE? <? (?i:[a-z]{0,12}value|default|string) QUOTE?
-            SPACE{0,8}+ [:=>] )
+    (?: (?P<pair> QUOTE? [,>]? (?:</key>)? (?:SPACE|BREAK){0,40}+ QUOTE? <?
+            (?i:[a-z]{0,12}value|default|string) QUOTE? SPACE{0,8}+ [:=>] )
       | QUOTE? [\])*]{0,2} SPACE{0,40}+
         (?: (?P<equals> (?::[ ]?[\w&'\[\]<>|? ]{2,24}?[ ]|\[[0-9]*\][ ]|string[ ])? (?::=|\?=|=>|<-|==?) )
           | (?P<colon> :\*{0,2} (?:[ ][|>]-?)? (?:BREAK[ ]{2,24}+)? )
@@ -102,6 +102,12 @@ def _assignment(data: bytes, start: int) -> Iterator[Span]:
     loose = match["prose"] is not None or match["argument"] is not None or match["tag"] is not None
     if match["space"] is not None and not is_flag:
         loose = True
+    if (
+        match["tag"]
+        and len(value) < JUDGED
+        and not data.startswith((b"<", b"]"), match.start("value") + len(value))
+    ):
+        return
     # A method's argument, as in `password.encode("latin1")`.
     if match["argument"] == b"(" and b"." in match["name"]:
         return
