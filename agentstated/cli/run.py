@@ -8,12 +8,12 @@ examples:
   agentstated run --tag run=42 --deadline 30s --leftovers leftovers.tar -- my-image ./agent.sh
 """
 
+import shlex
 from argparse import REMAINDER, ArgumentParser, Namespace
+from functools import partial
 
 from agentstated.cli import capturing, terminal
 from agentstated.errors import UsageError
-from agentstated.runtimes import runner_label
-from agentstated.runtimes.docker import run_args
 from agentstated.settings import Settings
 
 
@@ -21,6 +21,9 @@ def configure(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTIONS] -- DOCKER-RUN-ARGS"
     parser.add_argument("--workspace", metavar="NAME", help="as the label agentstated.workspace")
     parser.add_argument("--restore", metavar="SESSION", help="an id, or `latest` in the workspace")
+    parser.add_argument(
+        "--grace", metavar="TIME", help="after a signal, stop the container and store it in this time"
+    )
     capturing.add_options(parser)
     parser.add_argument(
         "docker", nargs=REMAINDER, metavar="DOCKER-RUN-ARGS", help="what follows `docker run`"
@@ -28,9 +31,11 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace, settings: Settings) -> int:
-    from agentstated.cli.cancellation import Cancellation, CancelledError
-    from agentstated.cli.job import Job
-    from agentstated.runtimes.docker import run_cli
+    from agentstated.agents.registry import is_agent_process
+    from agentstated.jobs.cancellation import Cancellation, CancelledError
+    from agentstated.jobs.run import Run
+    from agentstated.runtimes.docker import run_args, run_cli
+    from agentstated.runtimes.factory import open_runtime
     from agentstated.runtimes.labels import RESTORE, WORKSPACE
 
     if args.docker[:1] != ["--"]:
@@ -38,17 +43,24 @@ def run(args: Namespace, settings: Settings) -> int:
     for flag in ("workspace", "restore"):
         if getattr(args, flag) == "":
             raise UsageError(f"--{flag} is empty: give it a value, or omit it")
-    labels = {WORKSPACE: args.workspace, RESTORE: args.restore}
-    labels = {key: value for key, value in labels.items() if value} | {
-        runner_label.LABEL: runner_label.label(settings)
-    }
-    arguments = run_args.parse(args.docker[1:]).labelled(labels)
-    options, budget = capturing.options(args, settings), capturing.budget(args)
-    run_cli.use_context()
+    labels = {key: value for key, value in ((WORKSPACE, args.workspace), (RESTORE, args.restore)) if value}
+    arguments = run_args.parse(args.docker[1:], run_cli.help_text)
+    options, deadline = capturing.options(args, settings), capturing.deadline(args)
+    grace = capturing.seconds(args.grace, "--grace")
     try:
-        signals = Cancellation(budget, proxy=arguments.switch("--sig-proxy", default=True))
-        with capturing.open_pipeline(settings, budget) as pipeline:
-            return Job(args, pipeline, options, budget, signals).run(arguments)
+        signals = Cancellation(deadline, grace, proxy=arguments.switch("--sig-proxy", default=True))
+        with capturing.open_job(args, settings, options, deadline) as job:
+            runtime = open_runtime(job.destination.host, is_agent_process, job.settings.state_dir)
+            retry = partial(_retry, args, settings, runtime.name.lower())
+            return Run(job, runtime, runtime.launcher(arguments), signals, retry).run(labels)
     except CancelledError as cancelled:
         terminal.warn("cancelled before the container started")
         return cancelled.exit_code
+
+
+def _retry(args: Namespace, settings: Settings, engine: str, container: str) -> str:
+    words = ["agentstated", "sync", container, "--store", settings.store, "--state-dir", settings.state_dir]
+    given = {"tag": args.tag, "include": args.include, "mask-env": args.mask_env}
+    given |= {"retain": [args.retain], "config": [args.config]}
+    words += (f"--{flag}={value}" for flag, values in given.items() for value in values if value)
+    return f"{shlex.join(words)} && {engine} rm -v {container}"

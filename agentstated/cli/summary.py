@@ -2,22 +2,13 @@
 
 import re
 import shlex
-from dataclasses import dataclass, field
 
-from agentstated.capture.result import CaptureResult, SessionResult
+from agentstated.capture.result import SessionResult
 from agentstated.cli import terminal
+from agentstated.jobs.job import Account
 from agentstated.units import format_size
 
 _LISTED = 50
-
-
-@dataclass
-class Account:
-    outcome: CaptureResult = field(default_factory=CaptureResult)
-    # Why the store lacks some of it.
-    failure: str = ""
-    # The name of the archive that holds the rest.
-    leftovers: str = ""
 
 
 def markdown(account: Account, store: str, tags: dict[str, str]) -> str:

@@ -6,13 +6,17 @@ Whatever rests on an engine's internals is a capability, which is None where the
 import threading
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from agentstated.runtimes.access import Access
 from agentstated.runtimes.container import Container, State
 from agentstated.runtimes.events import Events
 from agentstated.runtimes.freezer import Freezer
+from agentstated.runtimes.launcher import Launcher
 from agentstated.settings import AccessMode
+
+if TYPE_CHECKING:
+    from agentstated.runtimes.docker.run_args import Arguments
 
 # Whether a process with these arguments is a coding agent.
 IsAgent = Callable[[Sequence[str]], bool]
@@ -98,5 +102,8 @@ class Runtime(Protocol):
 
     def remove(self, container: str) -> None:
         """With its anonymous volumes. A running container is refused."""
+
+    def launcher(self, arguments: "Arguments") -> Launcher:
+        """For a new container, as `docker run` with these arguments would make it."""
 
     def close(self) -> None: ...

@@ -16,16 +16,24 @@ def label(settings: Settings) -> str:
 
 
 def is_capturing(value: str, settings: Settings) -> bool:
-    """Whether the labelled process still captures to our store. One on another host is taken to."""
+    """Whether a daemon must leave the container to its `run`.
+
+    One that is meant for another store is never the daemon's, whose store may have other readers and keys.
+    One for the same store is once that `run` has died. A `run` on another host is taken to be alive.
+    """
     store, _, rest = value.partition(":")
     host, pid, started = ["", "", *rest.rsplit(":", 2)][-3:]
-    if store != _store(settings) or not pid.isdecimal():
+    if not pid.isdecimal():
         return False
-    return host != config.host_id(settings) or _started(int(pid)) == started
+    return store != _store(settings) or host != config.host_id(settings) or _started(int(pid)) == started
 
 
 def _store(settings: Settings) -> str:
-    return digest(os.fsencode(settings.store.rstrip("/")))[:12]
+    """The same URL is another store at another endpoint, and has other readers under another key."""
+    endpoint = settings.s3.endpoint_url or os.environ.get("AWS_ENDPOINT_URL")
+    keys = sorted(settings.encryption.recipients) or settings.encryption.identity_file
+    url = settings.store.rstrip("/")
+    return digest(ascii((url, endpoint if url.startswith("s3://") else None, keys)).encode())[:12]
 
 
 def _started(pid: int) -> str | None:

@@ -13,7 +13,7 @@ import pytest
 
 from agentstated.cli.main import main
 from agentstated.errors import Exit
-from agentstated.runtimes.docker import run_args
+from agentstated.runtimes.docker import run_args, run_cli
 from tests.jobs.scripts import AGENT, SCRATCHPAD, SESSION, TRANSCRIPT
 from tests.rig import tools
 from tests.rig.agents import Stored
@@ -145,20 +145,77 @@ def test_an_agent_that_ignores_its_cancellation_is_killed_and_stored(start_run, 
     assert b"stubborn" in Stored(cli, SESSION)[TRANSCRIPT]
 
 
-def test_state_on_a_tmpfs_over_a_read_only_root_comes_back(run, cli):
-    flags = ["--read-only", "--tmpfs", "/tmp", "--tmpfs", "/run", "--tmpfs=/home/agent:uid=1000,mode=700"]
-    flags += ["--mount", "type=tmpfs,dst=/workspaces/demo"]
-    look = "; stat -c '%u %a' /home/agent; stat -fc %T /run"
-    volumes = []
+def test_a_tmpfs_over_a_read_only_root_stays_one_and_its_state_comes_back(run, cli):
+    flags = [
+        "--read-only",
+        "--tmpfs",
+        "/tmp:exec",
+        "--tmpfs",
+        "/run",
+        "--tmpfs=/home/agent:uid=1000,mode=700",
+    ]
+    flags += ["--mount", "type=tmpfs,dst=/workspaces/demo,tmpfs-size=3MiB"]
+    look = "; stat -c '%u %a' /home/agent; stat -fc %T /run /tmp /home/agent . | uniq"
+    look += "; df -k . | grep -c ' 3072 '"
+    look += "; grep -E ' (/tmp|/home/agent) ' /proc/mounts | grep noexec | cut -d' ' -f2"
     for turn, access in enumerate(("auto", "exec"), 1):
-        script = f"{TURN}{look}; grep ' /tmp ' /proc/self/mountinfo >&2"
-        done = run(*RESUME, "--access", access, flags=flags, script=script)
-        assert (done.returncode, done.stdout) == (0, f"{turn}\n1000 700\ntmpfs\n"), done.stderr
-        volumes.append(done.stderr.partition("/_data")[0].rpartition("/")[2])
-    assert Stored(cli, SESSION)[f"{SCRATCHPAD}/last"] == b"2\n"
-    assert all(
-        len(name) == 64 and docker("volume", "inspect", name, check=False).returncode for name in volumes
+        done = run(*RESUME, "--access", access, flags=flags, script=TURN + look)
+        assert (done.returncode, done.stdout) == (0, f"{turn}\n1000 700\ntmpfs\n1\n/home/agent\n"), (
+            done.stderr
+        )
+    stored = Stored(cli, SESSION)
+    assert (stored[f"{SCRATCHPAD}/last"], stored.summary.complete) == (b"2\n", True)
+
+
+@pytest.mark.parametrize("end", ["exit", "run is killed"])
+def test_nothing_is_left_of_a_tmpfs_and_its_loss_is_not_taken_for_deletions(
+    end, start_run, cli, remaining, until
+):
+    def users():
+        return docker("ps", "-aq", "--filter", f"volume={volume}").stdout.decode().split()
+
+    script = AGENT + "say hi; echo kept > note; echo ready; read go"
+    process = start_run(flags=["-i", "--tmpfs=/workspaces/demo"], script=script)
+    assert process.stdout.readline() == "ready\n"
+    (box,) = remaining()
+    volume = docker("inspect", "-f", "{{(index .Mounts 0).Name}}", box).stdout.decode().strip()
+    assert len(users()) == 2
+    if end == "exit":
+        process.communicate("go\n", timeout=60)
+        assert (process.returncode, docker("volume", "inspect", volume, check=False).returncode) == (0, 1)
+    else:
+        until(lambda: (found := Stored.find(cli, SESSION)) and "note" in found)
+        process.kill()
+        docker("kill", box, check=False)
+        until(lambda: users() == [box])
+        assert cli("sync", box).returncode == Exit.PARTIAL
+    assert Stored(cli, SESSION)["note"] == b"kept\n"
+
+
+def test_a_daemon_never_takes_a_container_that_run_keeps_in_another_store(
+    start_run, cli, daemon, containers, remaining, tmp_path, until
+):
+    running = daemon()
+    process = start_run(
+        "--store", tmp_path / "tenant", script=AGENT + "say private; echo ready; exec sleep 1000"
     )
+    assert process.stdout.readline() == "ready\n"
+    process.kill()
+    process.wait()
+    docker("kill", *remaining())
+    # By the time it has a later container's session, the daemon has heard of the first one's end.
+    containers.run().sh(AGENT.replace(SESSION, other := SESSION.replace("1", "9")) + "say public")
+    until(lambda: Stored.find(cli, other))
+    assert running.stop() == 0
+    assert [row["id"] for row in cli.json("ls")] == [other]
+
+
+def test_grace_limits_the_time_from_a_signal_to_the_stored_end(start_run, cli, remaining):
+    process = start_run("--grace", "5s", script=AGENT + "say stubborn; echo ready; exec sleep 1000")
+    assert process.stdout.readline() == "ready\n"
+    process.send_signal(signal.SIGINT)
+    assert (process.wait(60), remaining()) == (137, []), process.stderr.read()
+    assert b"stubborn" in Stored(cli, SESSION)[TRANSCRIPT]
 
 
 def test_a_store_that_fails_keeps_the_container_and_says_how_to_finish(start_run, cli, wire, remaining):
@@ -224,6 +281,8 @@ def test_a_container_that_cannot_run_is_not_left_behind(
         ("--", "name an image"),
         ("-- -it", "name an image"),
         ("-- -e", "needs a value"),
+        ("-- --no-such-switch image true", "lists no --no-such-switch"),
+        ("--grace 0 -- image", "--grace"),
         ("-- docker run image", "only what would follow"),
         ("-- -itd image", "drop -d"),
         ("-- --restart always image", "drop --restart"),
@@ -246,7 +305,21 @@ def test_bad_arguments_get_one_line(words, cause, capsys, monkeypatch, tmp_path)
 
 def test_only_what_precedes_the_image_is_read_as_flags():
     words = ["--rm", "-ite", "A=1", "-w/src", "--name", "-d", "image", "-d", "--rm", "--", ""]
-    assert run_args.parse(words).for_create() == [
+    assert run_args.parse(words, str).for_create() == [
         *("--interactive=true", "--tty=true", "-e", "A=1", "-w", "/src", "--name=-d"),
         *("--", "image", "-d", "--rm", "--", ""),
     ]
+
+
+def test_the_installed_command_says_which_flags_take_a_value():
+    help_text = """Options:
+      --add-host list      Add a custom host-to-IP mapping
+      --brand-new          A switch of a later release
+      --maybe mode[="on"]  Its value is optional
+"""
+    words = ["--brand-new", "--add-host", "a:b", "--maybe", "image", "true"]
+    assert run_args.parse(words, lambda: help_text).for_create() == [
+        *("--brand-new=true", "--add-host=a:b", "--maybe=on", "--", "image", "true")
+    ]
+    real = run_args.parse(["--oom-kill-disable", "--memory", "1g", "image"], run_cli.help_text)
+    assert real.for_create() == ["--oom-kill-disable=true", "--memory=1g", "--", "image"]

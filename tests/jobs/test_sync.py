@@ -10,8 +10,9 @@ import pytest
 from markdown_it import MarkdownIt
 
 from agentstated.capture.result import CaptureResult, SessionResult
-from agentstated.cli.summary import Account, markdown
+from agentstated.cli.summary import markdown
 from agentstated.errors import DamagedError, Exit
+from agentstated.jobs.job import Account
 from agentstated.spool import export as spool_export
 from tests.rig.agents import Agent, Stored, unpacked
 from tests.rig.product import EXECUTABLE

@@ -1,85 +1,84 @@
-"""Creates and starts a container through the docker command, which knows every flag and the terminal."""
+"""Creates and starts a container through the engine's command, which knows every flag and the terminal."""
 
-import io
 import os
+import shutil
 import signal
 import subprocess
-import tarfile
-import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 from agentstated.errors import EngineError
-from agentstated.runtimes.docker.client import Api
+from agentstated.runtimes.docker import run_tmpfs
 from agentstated.runtimes.docker.run_args import Arguments, Tmpfs
 
-# What `docker run` exits with when Docker itself fails.
-DOCKER_FAILED = 125
+if TYPE_CHECKING:
+    from agentstated.runtimes.docker.client import Api
+
 _CREATION = 2.0
 
 
-def use_context() -> None:
-    """Point the library at the engine that the docker command uses: only the command knows of contexts."""
-    if os.environ.get("DOCKER_HOST"):
-        return
-    from docker.utils.config import load_general_config
-
-    if (
-        os.environ.get("DOCKER_CONTEXT") or load_general_config().get("currentContext", "default")
-    ) != "default":
-        asked = _docker(
-            ["context", "inspect", "--format", "{{.Endpoints.docker.Host}}"], stdout=subprocess.PIPE
-        )
-        address = os.fsdecode(asked.communicate()[0]).strip()
-        if not address.startswith("unix://"):
-            raise EngineError("Docker's current context is not a local engine: set DOCKER_HOST to it")
-        os.environ["DOCKER_HOST"] = address
+@cache
+def help_text() -> str:
+    return subprocess.run(
+        [_program(podman=True), "run", "--help"], capture_output=True, text=True, check=False
+    ).stdout
 
 
-def create(arguments: Arguments, cancelled: Callable[[], bool]) -> str | None:
-    """The new container's id. None if it was cancelled, or once Docker has said why there is none."""
-    words = ["create", *arguments.for_create()]
-    with _docker(words, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, start_new_session=True) as client:
-        while client.poll() is None:
-            # A pull is cut short. A mere creation may finish, so that its container is known and removed.
-            asked = cancelled()
-            try:
-                client.wait(_CREATION)
-            except subprocess.TimeoutExpired:
-                if asked:
-                    client.kill()
-        printed = client.communicate()[0].split()
-    return printed[-1].decode() if printed else None
+def _program(*, podman: bool) -> str:
+    """The docker command serves for either engine, and `podman` only for its own."""
+    if found := shutil.which("docker") or (podman and shutil.which("podman")):
+        return found
+    raise EngineError("`run` needs the docker command, or podman for Podman: install it, or add it to PATH")
 
 
-def set_up_volumes(container: str, mounts: Sequence[Tmpfs]) -> None:
-    """Give each volume the owner and mode of the tmpfs that it stands in for."""
-    with Api().calling("prepare a volume", container) as client:
-        for mount in sorted(mounts):
-            # Docker skips an entry named ".", and applies "/" to the folder itself.
-            entry = tarfile.TarInfo("/")
-            entry.type, entry.mtime = tarfile.DIRTYPE, int(time.time())
-            entry.mode, entry.uid, entry.gid = mount.mode, mount.uid, mount.gid
-            client.put_archive(
-                container, mount.path, io.BytesIO(entry.tobuf() + bytes(2 * tarfile.BLOCKSIZE))
-            )
+class CliLauncher:
+    def __init__(self, api: "Api", arguments: Arguments) -> None:
+        self._api, self._arguments = api, arguments
+        self._program = _program(podman=api.is_podman)
+        self._mounts: list[Tmpfs] = []
 
+    def create(
+        self, labels: Mapping[str, str], lasting: Callable[[str], bool], cancelled: Callable[[], bool]
+    ) -> str | None:
+        # A tmpfs of Docker's is noexec unless it says otherwise, and one of Podman's is not.
+        usual = ("nosuid", "nodev") if self._api.is_podman else ("nosuid", "nodev", "noexec")
+        arguments, self._mounts = self._arguments.labelled(labels).with_tmpfs_volumes(lasting, usual)
+        words = ["create", *arguments.for_create()]
+        with self._spawn(words, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as client:
+            while client.poll() is None:
+                # A pull is cut short. A mere creation may finish, so that its container is known and removed.
+                asked = cancelled()
+                try:
+                    client.wait(_CREATION)
+                except subprocess.TimeoutExpired:
+                    if asked:
+                        client.kill()
+            printed = client.communicate()[0].split()
+        return printed[-1].decode() if printed else None
 
-def start(container: str, arguments: Arguments) -> subprocess.Popen[bytes]:
-    """Start it, joined to our own streams."""
-    attached = {name.lower() for name in arguments.values("--attach")}
-    flags = ["--attach", *(f"--detach-keys={keys}" for keys in arguments.values("--detach-keys"))]
-    flags += ["--interactive"] * arguments.switch("--interactive")
-    muted = {name: subprocess.DEVNULL for name in ("stdout", "stderr") if attached and name not in attached}
-    # In our process group it would pass on a Ctrl-C too, and the container would get two.
-    client = _docker(["start", *flags, container], start_new_session=True, **muted)
-    if arguments.switch("--tty"):
-        signal.signal(signal.SIGWINCH, lambda number, _: client.send_signal(number))
-    return client
+    def keeping_tmpfs(self, container: str) -> AbstractContextManager[None]:
+        if not self._mounts:
+            return nullcontext()
+        return run_tmpfs.keeping(self._api, self._spawn, container, self._mounts, self._arguments.limits())
 
+    def start(self, container: str) -> subprocess.Popen[bytes]:
+        arguments = self._arguments
+        attached = {name.lower() for name in arguments.values("--attach")}
+        flags = ["--attach", *(f"--detach-keys={keys}" for keys in arguments.values("--detach-keys"))]
+        if arguments.switch("--interactive"):
+            flags.append("--interactive")
+        muted = {
+            name: subprocess.DEVNULL for name in ("stdout", "stderr") if attached and name not in attached
+        }
+        client = self._spawn(["start", *flags, container], **muted)
+        if arguments.switch("--tty"):
+            signal.signal(signal.SIGWINCH, lambda number, _: client.send_signal(number))
+        return client
 
-def _docker(words: list[str], **options: Any) -> subprocess.Popen[bytes]:
-    try:
-        return subprocess.Popen(["docker", *words], **options)
-    except FileNotFoundError:
-        raise EngineError("`run` needs the docker command: install it, or add it to PATH") from None
+    def _spawn(self, words: list[str], **streams: Any) -> subprocess.Popen[bytes]:
+        # It must reach the engine that we did. `docker` may be another name for `podman`.
+        env = os.environ | dict.fromkeys(("DOCKER_HOST", "CONTAINER_HOST"), self._api.address)
+        # In our process group it would pass on a Ctrl-C too, and the container would get two.
+        return subprocess.Popen([self._program, *words], env=env, start_new_session=True, **streams)

@@ -14,14 +14,19 @@ from agentstated.logs import log
 from agentstated.runtimes.access import Access, FetchedImage
 from agentstated.runtimes.base import EarlyAttach, ExitDelay, IsAgent, Reach
 from agentstated.runtimes.container import Container, State
+from agentstated.runtimes.docker import run_tmpfs
 from agentstated.runtimes.docker.client import OWN_CONTAINER, Api, RejectedError
 from agentstated.runtimes.docker.events import DockerEvents
 from agentstated.runtimes.docker.images import ImageConfigs
 from agentstated.runtimes.docker.inspect import describe, state_of
+from agentstated.runtimes.docker.run_args import Arguments
+from agentstated.runtimes.docker.run_cli import CliLauncher
 from agentstated.runtimes.docker.server_process import ServerProcess, SocketUnit, server_process
 from agentstated.runtimes.docker.signals import DockerSignals
 from agentstated.runtimes.events import Events
 from agentstated.runtimes.freezer import Freezer
+from agentstated.runtimes.labels import RUNNER
+from agentstated.runtimes.launcher import Launcher
 from agentstated.runtimes.procfs import early_attach, user_namespace
 from agentstated.runtimes.procfs.access import DirectAccess
 from agentstated.runtimes.procfs.exit_delay import OutputStreams, PoststopHook
@@ -118,6 +123,8 @@ class DockerRuntime:
             # Podman calls every runtime "oci".
             with suppress(OSError, IndexError):
                 container = replace(container, runtime=Path(conmon_options(container.pid, "-r")[0]).name)
+        if RUNNER in container.labels:
+            container = run_tmpfs.described(self._api, container)
         if container.ignored:
             self._report_once(container.name, ", ".join(container.ignored), image is None)
         return container
@@ -211,6 +218,9 @@ class DockerRuntime:
         """Its exit code, once it is not running. Release its access first."""
         with self._api.calling("wait for a container", container) as client:
             return int(client.wait(container)["StatusCode"])
+
+    def launcher(self, arguments: Arguments) -> Launcher:
+        return CliLauncher(self._api, arguments)
 
     def close(self) -> None:
         self._api.client.close()

@@ -1,0 +1,221 @@
+"""What `sync` and `run` share: capturing, the wait for the store, and the account of what was kept."""
+
+import os
+import shlex
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self
+
+from msgspec.structs import replace
+
+from agentstated.agents.registry import AGENTS
+from agentstated.capture.container import ContainerCapture
+from agentstated.capture.options import CaptureOptions
+from agentstated.capture.result import CaptureResult
+from agentstated.errors import EngineError, Error, StoreError, StoreUnavailableError
+from agentstated.jobs import tmpfs
+from agentstated.jobs.deadline import Deadline, limit
+from agentstated.runtimes import labels
+from agentstated.runtimes.access import Access
+from agentstated.runtimes.base import Runtime
+from agentstated.runtimes.container import Container
+from agentstated.settings import DAY, Settings
+from agentstated.spool.interactive import InteractiveDestination
+from agentstated.units import format_size
+
+# With no deadline, a store that fails for this many seconds is given up on.
+PATIENCE = 10.0
+NO_SESSION = "found no session of " + " or ".join(agent.title for agent in AGENTS)
+# How long reading waits for a store that says nothing, and the most of a deadline that this may take.
+_SILENCE, _SILENT_SHARE = 3.0, 0.1
+# Reading stops by itself at its limit, and lists what it left, unless the limit was set after it began.
+_OVERRUN = 0.3
+_LISTED = 10
+
+# Sends a request to the daemon on a state directory, with a timeout. Raises `NoDaemonError`.
+AskDaemon = Callable[[str, dict[str, Any], float], dict[str, Any]]
+
+
+@dataclass
+class Account:
+    """What a job kept."""
+
+    outcome: CaptureResult = field(default_factory=CaptureResult)
+    # Why the store lacks some of it.
+    failure: str = ""
+    # The name of the archive that holds the rest.
+    leftovers: str = ""
+
+
+class Reporter(Protocol):
+    """How a job speaks to whoever started it. The text may come from a container."""
+
+    def say(self, text: str) -> None: ...
+
+    def progress(self, sent: int, total: int | None) -> None:
+        """Bytes that the store has acknowledged."""
+
+    def account(self, account: Account) -> None:
+        """Called once, however a capture ends."""
+
+
+class Job:
+    def __init__(
+        self,
+        settings: Settings,
+        options: CaptureOptions,
+        deadline: Deadline,
+        reporter: Reporter,
+        ask_daemon: AskDaemon,
+        *,
+        leftovers: str | None = None,
+        allow_empty: bool = False,
+    ) -> None:
+        """`leftovers` is the archive to write if the store fails."""
+        self.settings, self.options, self.deadline, self.reporter = settings, options, deadline, reporter
+        self._ask_daemon, self._leftovers, self.allow_empty = ask_daemon, leftovers, allow_empty
+        share = _SILENCE if deadline.seconds is None else deadline.seconds * _SILENT_SHARE
+        self.destination = InteractiveDestination(settings, min(_SILENCE, share))
+        self.account = Account()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.destination.close()
+
+    def attach(self, runtime: Runtime, reference: str) -> Access:
+        access = runtime.attach(runtime.inspect(reference), self.settings.access)
+        container = tmpfs.without_stateless(access.container)
+        # Only `run` has seen to it that those hold no state.
+        if (
+            access.sees_tmpfs_after_exit
+            or labels.RUNNER not in container.labels
+            or container == access.container
+        ):
+            return access
+        access.close()
+        return runtime.attach(container, "exec")
+
+    def capture(self, access: Access, *, follow: bool) -> ContainerCapture:
+        """Spool what is there now, or with `follow` all until the end. The caller has the claim."""
+
+        def between_reads() -> None:
+            if not follow and (sent := self.destination.uploader.bytes_sent):
+                self.reporter.progress(sent, None)
+            overdue = time.monotonic() >= self.deadline.read_by + _OVERRUN
+            if overdue and not all(session.idle for session in capture.trackers.values()):
+                # The capture keeps what it has read, and records this as a gap.
+                raise EngineError("there was no time left to read all of its files")
+
+        capture = ContainerCapture(self.destination, access, self.options, between_reads)
+        try:
+            if follow:
+                capture.follow()
+            else:
+                capture.once(limit(self.deadline.read_by))
+        finally:
+            # A second attempt that found nothing does not undo the first.
+            if (outcome := capture.outcome()).sessions or not self.account.outcome.sessions:
+                self.account.outcome = outcome
+        return capture
+
+    def store(self, capture: ContainerCapture) -> None:
+        """Return only once the store has all that was captured."""
+        capture.compact(limit(self.deadline.read_by))
+        self._flush()
+        capture.confirm()
+
+    def ask_daemon(self, until: float | None, **request: object) -> dict[str, Any]:
+        """The answer of the daemon on our state directory. Raises `NoDaemonError`."""
+        seconds = DAY if until is None else max(until - time.monotonic(), 0)
+        message = {**request, "store": self.destination.store.url, "seconds": seconds}
+        return self._ask_daemon(self.settings.state_dir, message, seconds + 1)
+
+    def flush_daemon(self) -> None:
+        """Wait until the store has what the daemon has spooled of our sessions."""
+        patience = PATIENCE if self.deadline.seconds is None else self.deadline.seconds
+        sessions = [session.id for session in self.account.outcome.sessions]
+        self.ask_daemon(limit(self.deadline.upload_by), ask="flush", patience=patience, sessions=sessions)
+
+    @contextmanager
+    def accounting(self) -> Iterator[None]:
+        """Write the leftovers and give the account, however the capture ends."""
+        try:
+            yield
+        except (Error, OSError) as error:
+            self.account.failure = str(error)
+            if self._leftovers:
+                self._write_leftovers(self._leftovers)
+            raise
+        finally:
+            self.reporter.account(self.account)
+
+    def warn_of_unset(self, container: Container) -> None:
+        """CI systems give a secret only to the steps that ask for it, which is easily forgotten."""
+        names = self.options.mask_env
+        if unset := [name for name in names if name and name not in os.environ and name not in container.env]:
+            self.reporter.say(
+                f"no value to mask is set here for {', '.join(unset)}: pass it to this command too"
+            )
+
+    def warn_of_losses(self) -> None:
+        outcome = self.account.outcome
+        # An import leaves alone only what it was told to.
+        for line in loss_lines(replace(outcome, left_alone=0) if self.options.claude_dir else outcome):
+            self.reporter.say(line)
+
+    def _flush(self) -> None:
+        """Wait for the store. If it fails, say where the rest is."""
+        destination, began = self.destination, time.monotonic()
+        uploader = destination.uploader
+
+        def waiting(sent: int, left: int) -> None:
+            now = time.monotonic()
+            if now >= self.deadline.upload_by:
+                url = destination.store.url
+                raise uploader.error or StoreUnavailableError(f"{url} did not take everything in time")
+            stalled = now - max(began, uploader.progressed)
+            error = uploader.error or (stalled >= PATIENCE / 2 and destination.silence(_SILENCE))
+            if error and stalled >= PATIENCE and self.deadline.seconds is None:
+                raise error
+            if sent and not error:
+                self.reporter.progress(sent, sent + left)
+
+        try:
+            uploader.flush(progress=waiting)
+        except StoreError as error:
+            spool = destination.spool
+            where = f"{format_size(spool.size)} wait in {self.settings.state_dir} for the next sync or daemon"
+            raise type(error)(f"{error} ({spool.trouble or where})") from None
+
+    def _write_leftovers(self, path: str) -> None:
+        from agentstated.spool import export
+
+        try:
+            sessions = {session.id for session in self.account.outcome.sessions}
+            if export.write(path, self.destination.spooled, sessions):
+                self.account.leftovers = os.path.basename(path)
+                later = f"agentstated sync --leftovers-from {shlex.quote(path)}"
+                self.reporter.say(f"wrote leftovers; to store them later: {later}")
+        except OSError as error:
+            # This must not hide the failure that it is about.
+            self.reporter.say(f"cannot write {path}: {error.strerror}")
+
+
+def loss_lines(outcome: CaptureResult) -> Iterator[str]:
+    for session in outcome.sessions:
+        for gap in session.gaps:
+            yield f"session {session.id} may be incomplete: {gap}"
+        for path, reason in list(session.lost.items())[:_LISTED]:
+            yield f"session {session.id} lacks {path}: {reason}"
+        if len(session.lost) > _LISTED:
+            yield f"session {session.id} lacks {len(session.lost) - _LISTED} more, which `show` lists"
+    if outcome.refused:
+        yield "not stored, for too long an id or over capture.max_sessions: " + ", ".join(
+            outcome.refused[:_LISTED]
+        )
+    if outcome.left_alone:
+        yield f"left alone {outcome.left_alone} sessions that ran elsewhere; `sync --claude-dir` imports them"

@@ -1,0 +1,101 @@
+"""Capturing a container or a folder once."""
+
+import os
+import time
+from contextlib import suppress
+
+import msgspec
+from msgspec.structs import replace
+
+from agentstated.agents.registry import is_agent_process
+from agentstated.capture.options import CaptureOptions
+from agentstated.capture.result import CaptureResult
+from agentstated.capture.scope import Globs
+from agentstated.errors import NoDaemonError, NotFoundError, RefusedError
+from agentstated.jobs.deadline import limit
+from agentstated.jobs.job import Job
+from agentstated.paths import within
+from agentstated.runtimes.access import Access
+from agentstated.runtimes.factory import open_runtime
+from agentstated.runtimes.folder import FolderAccess, folder_container
+from agentstated.state.ledger import Ledgers
+
+_CLAIM_WAIT, _CLAIM_POLL = 60.0, 0.05
+
+
+def sync_container(job: Job, reference: str) -> CaptureResult:
+    """Like the other two, it returns only once the store has everything that the result lists."""
+    with job.accounting():
+        return _sync(
+            job,
+            job.attach(
+                open_runtime(job.destination.host, is_agent_process, job.settings.state_dir), reference
+            ),
+        )
+
+
+def sync_root(job: Job, root: str, workspace: str | None) -> CaptureResult:
+    """Treat a folder as a container's `/`."""
+    with job.accounting():
+        folder = _existing(root)
+        job.options = replace(job.options, root=folder, include=_with_own_directory(job.options, folder))
+        return _sync(job, FolderAccess(folder, folder_container(folder, workspace, job.destination.host)))
+
+
+def import_sessions(job: Job, config_dir: str, workspace: str | None, match: str) -> CaptureResult:
+    """Take the sessions of an agent's config directory on this host that fit a glob."""
+    with job.accounting():
+        folder = _existing(config_dir)
+        job.options = replace(job.options, root="/", claude_dir=folder, match=match, everything=False)
+        return _sync(job, FolderAccess("/", folder_container(folder, workspace, job.destination.host)))
+
+
+def _existing(path: str) -> str:
+    folder = os.path.realpath(os.path.expanduser(path))
+    if not path or not os.path.isdir(folder):
+        raise NotFoundError(f"there is no folder {path!r}: check the path")
+    return folder
+
+
+def _with_own_directory(options: CaptureOptions, root: str) -> tuple[str, ...]:
+    """A job means its own directory by a relative glob, wherever its agent worked."""
+    here = os.getcwd()
+    if here == root or not within(here, root):
+        return options.include
+    return (*options.include, *Globs(options.include, "/" + os.path.relpath(here, root)).absolute)
+
+
+def _sync(job: Job, access: Access) -> CaptureResult:
+    """Take the container's claim, or else have the daemon that holds it do the reading."""
+    ledgers, began = Ledgers(job.destination.ledgers, access.container.id), time.monotonic()
+    with access:
+        job.warn_of_unset(access.container)
+        while True:
+            if (claim := ledgers.claim()) is not None:
+                try:
+                    job.store(job.capture(access, follow=False))
+                finally:
+                    os.close(claim)
+                return job.account.outcome
+            if outcome := _ask_daemon_to_read(job, access.container.id):
+                job.account.outcome = outcome
+                job.flush_daemon()
+                return outcome
+            if time.monotonic() >= (limit(job.deadline.read_by) or began + _CLAIM_WAIT):
+                name = access.container.name
+                raise RefusedError(f"another agentstated is capturing {name}: try again when it ends")
+            time.sleep(_CLAIM_POLL)
+
+
+def _ask_daemon_to_read(job: Job, container: str) -> CaptureResult | None:
+    with suppress(NoDaemonError):
+        answer = job.ask_daemon(
+            limit(job.deadline.read_by),
+            ask="sync",
+            container=container,
+            options=msgspec.to_builtins(job.options),
+            recipients=job.destination.codec.recipients,
+        )
+        if answer.get("outcome"):
+            return msgspec.convert(answer["outcome"], CaptureResult)
+    return None
