@@ -5,6 +5,7 @@ larger machine, run it under `taskset -c 0,1`. Give pytest `-s` to see the margi
 """
 
 import re
+import signal
 import statistics
 import subprocess
 from collections import Counter
@@ -19,6 +20,21 @@ from tests.rig.waiting import until
 HYBRID = {"agentstated.workspace": "w", "agentstated.restore": "latest"}
 # Each changes how the runtime makes the first process.
 VARIANTS = [[], ["--tty"], ["--init"], ["--security-opt=no-new-privileges"]]
+
+
+def test_exec_works_while_the_command_is_held_and_a_dead_daemon_lets_it_go(cli, daemon, containers):
+    running = daemon()
+    box = containers.create(labels=HYBRID, command="echo > /tmp/ran")
+    until((cli.state_dir / "frozen" / box.id).exists)
+    # Its answer gives the daemon the time to pass the container on to its helper.
+    running.ask()
+    running.signal(signal.SIGSTOP)
+    try:
+        box.start()
+        assert box.sh("ls /tmp; grep State /proc/1/status").split()[:2] == ["State:", "T"]
+    finally:
+        running.kill()
+    assert box.wait() == 0 and "did not finish the restore" in box.logs()
 
 
 @pytest.fixture
