@@ -106,7 +106,7 @@ class Attributes:
             missing.append(folder)
             folder = folder.rpartition("/")[0]
         found = self._in_force[folder]
-        if len(self._in_force) > 1000:
+        if len(self._in_force) > 5000:
             # Folders without a file of their own are cheap to work out again.
             self._in_force = {
                 f: rules for f, rules in self._in_force.items() if not f or rules[0][0] > len(f)

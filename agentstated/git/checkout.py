@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -10,14 +9,12 @@ from stat import S_ISDIR
 from typing import Self
 
 from agentstated.fs.base import Filesystem
-from agentstated.git.attributes import lfs_pointer
 from agentstated.git.config import MAX_CONFIG, Config
 from agentstated.git.history import History
 from agentstated.git.ignores import Ignores
 from agentstated.git.index import Index, IndexEntry
-from agentstated.git.objects import SUBMODULE, GitObjects
+from agentstated.git.objects import SUBMODULE, GitObjects, TreeEntry
 from agentstated.git.parsing import (
-    Budget,
     UnreadableError,
     first_line,
     object_id,
@@ -27,10 +24,10 @@ from agentstated.git.parsing import (
 )
 from agentstated.git.refs import Refs
 from agentstated.git.snapshot import Snapshot
+from agentstated.git.unpushed import TaggedObjects, Unpushed
 from agentstated.paths import within
 
 _MAX_WORKTREES = 1000
-_MAX_LFS_POINTER = 1024
 # What git rebuilds, and what would run code.
 _UNNEEDED = re.compile(
     r"(?:^|/)(?:hooks/|lfs/(?!objects/)|objects/info/(?!alternates)"
@@ -38,8 +35,6 @@ _UNNEEDED = re.compile(
 )
 # In a git folder, the files that no cached answer rests on.
 _INCIDENTAL = re.compile(r"objects/[0-9a-f]{2}(?:/|$)|hooks/|logs/(?!refs/stash)|COMMIT_EDITMSG$")
-# The most that is copied out of packs, in objects and in bytes.
-_MAX_COPIES, _MAX_COPIED = 5000, 16 << 20
 
 
 def is_lock(path: str) -> bool:
@@ -54,6 +49,7 @@ class Checkout:
         """`home` is that of the user whose own ignore rules apply."""
         self._fs, self._home = fs, home
         self._uses_copies = False
+        self._tagged = TaggedObjects()
         self.top, self.git_dir = top, git_dir
         self.common = pointed(fs, git_dir, first_line(fs, f"{git_dir}/commondir")) or git_dir
         self.folders: tuple[str, ...] = tuple(dict.fromkeys((git_dir, self.common)))
@@ -173,11 +169,11 @@ class Checkout:
         inside = path[len(folder) + 1 :]
         if not inside.startswith(("refs/", "logs/")) and _UNNEEDED.search(inside):
             return False
-        if inside.startswith("objects/pack/") and self._unpushed_packs is not None:
+        if inside.startswith("objects/pack/") and (unpushed := self._unpushed):
             pack = posixpath.splitext(path)[0]
-            return pack in self._unpushed_packs and not (self._uses_copies and pack in self._copies)
-        if inside.startswith("lfs/objects/") and self._unpushed_lfs is not None:
-            return inside in self._unpushed_lfs
+            return pack in unpushed.packs and not (self._uses_copies and pack in unpushed.copies)
+        if inside.startswith("lfs/objects/") and (unpushed := self._unpushed):
+            return inside in unpushed.lfs_files
         return True
 
     def loose_copies(self) -> dict[str, bytes]:
@@ -186,7 +182,8 @@ class Checkout:
         Once this has been called, `needs` leaves those packs out. The files do not exist in the container.
         """
         self._uses_copies = True
-        return {path: data for files in self._copies.values() for path, data in files.items()}
+        copies = self._unpushed.copies if self._unpushed else {}
+        return {path: data for files in copies.values() for path, data in files.items()}
 
     def staged(self) -> set[str]:
         """The paths, from the top, that the index adds to HEAD or changes. Raises `UnreadableError`."""
@@ -257,40 +254,57 @@ class Checkout:
         return [f"{self.common}/worktrees/{name}" for name in sorted(entries) if S_ISDIR(entries[name].mode)]
 
     @cached_property
-    def _unpushed(self) -> dict[str, bytes] | None:
-        """The type of each object that no remote is known to have. None stands for all objects."""
+    def _unpushed(self) -> Unpushed | None:
+        """None stands for all objects."""
         # A clone has a submodule's objects only if it was asked to fetch them.
         if self.unsupported or "/.git/modules/" in self.common:
             return None
-        history, tips, staged = History(self.objects), set[str](), set[str]()
+        history, tips, kinds = History(self.objects), set[str](), dict[str, bytes]()
         try:
-            if not (pushed := self.remote_tips()):
+            if not (remote := self.remote_tips()):
                 return None
             for git_dir in (self.common, *self.linked_git_dirs()):
                 each = self if git_dir == self.git_dir else Checkout(self._fs, git_dir, git_dir)
                 tips.update(each._tips())
-                staged.update(each._staged_blobs())
-            present = {key for key in tips - pushed if self.objects.has(key)}
-            found = history.objects_beyond(present, history.commits_among(pushed)) if present else {}
+                kinds |= dict.fromkeys(each._staged_blobs(), b"blob")
+            tags = {key for name, key in self.refs.values().items() if name.startswith("refs/tags/")}
+            tips, tags = (
+                {k for k in keys - remote if object_id(k) and self.objects.has(k)} for keys in (tips, tags)
+            )
+            pushed = history.commits_among(remote) if tips or tags else set()
+            kinds |= history.objects_beyond(tips, pushed)
+            if tags:
+                since = min((entry.time for entry in self.refs.logs("HEAD").get("HEAD", ())), default=0)
+                kinds |= self._tagged.find(self.objects, tags, pushed, since)
+            return Unpushed(self.objects, self.common, kinds)
         except UnreadableError:
             return None
-        return dict.fromkeys(staged, b"blob") | found
 
     def _tips(self) -> Iterator[str]:
-        # ORIG_HEAD only records the past, like a reflog.
-        yield from (key for name, key in self.refs.values().items() if object_id(key) and name != "ORIG_HEAD")
-        yield from filter(object_id, [first_line(self._fs, f"{self.git_dir}/MERGE_HEAD")])
+        """What a work tree's refs name, apart from tags. ORIG_HEAD only records the past, like a reflog."""
+        yield from (
+            key
+            for name, key in self.refs.values().items()
+            if not name.startswith(("refs/tags/", "ORIG_HEAD"))
+        )
+        yield first_line(self._fs, f"{self.git_dir}/MERGE_HEAD")
         # Only its reflog holds the older stashes.
         yield from (entry.new for entry in self.refs.logs("refs/stash").get("refs/stash", ()))
 
     def _staged_entries(self) -> Iterator[tuple[str, IndexEntry]]:
         """The entries of the index that HEAD does not have as they are."""
-        if not self.index:
+        if not (index := self.index):
             raise UnreadableError("the index cannot be read")
         committed = self.snapshot(self.head())
-        for inside, entry in self.index:
-            old = committed.entry(posixpath.join(self.top, inside)) if committed else None
-            if old != (entry.mode, entry.id):
+
+        def entry_at(inside: str) -> TreeEntry | None:
+            return committed.entry(posixpath.join(self.top, inside)) if committed else None
+
+        def is_committed(folder: str, tree: str) -> bool:
+            return (entry := entry_at(folder)) is not None and entry.id == tree
+
+        for inside, entry in index.entries(is_committed):
+            if entry_at(inside) != (entry.mode, entry.id):
                 yield inside, entry
 
     def _staged_blobs(self) -> Iterator[str]:
@@ -299,54 +313,6 @@ class Checkout:
                 raise UnreadableError("a folder outside the sparse checkout has staged changes")
             if entry.mode != SUBMODULE:
                 yield entry.id
-
-    @cached_property
-    def _unpushed_packs(self) -> dict[str, list[str]] | None:
-        """By pack, without its extension, the unpushed objects that only it holds. None stands for all."""
-        if self._unpushed is None:
-            return None
-        packs: dict[str, list[str]] = {}
-        try:
-            for key in self._unpushed:
-                if pack := self.objects.pack_of(key):
-                    packs.setdefault(pack, []).append(key)
-        except UnreadableError:
-            return None
-        return packs
-
-    @cached_property
-    def _copies(self) -> dict[str, dict[str, bytes]]:
-        """By pack, the loose objects that stand in for it."""
-        copies: dict[str, dict[str, bytes]] = {}
-        count, budget = Budget(_MAX_COPIES, "the copy"), Budget(_MAX_COPIED, "the copy")
-        for pack, keys in (self._unpushed_packs or {}).items():
-            # A pack that is not copied is stored whole.
-            with suppress(UnreadableError):
-                if 2 * len(keys) <= self.objects.count(pack):
-                    count.spend(len(keys))
-                    copies[pack] = dict(self._loose_copy(key, budget) for key in keys)
-        return copies
-
-    def _loose_copy(self, key: str, budget: Budget) -> tuple[str, bytes]:
-        kind, data = self.objects.read(key)
-        budget.spend(len(data))
-        return f"{self.common}/objects/{key[:2]}/{key[2:]}", zlib.compress(
-            b"%s %d\0%s" % (kind, len(data), data)
-        )
-
-    @cached_property
-    def _unpushed_lfs(self) -> set[str] | None:
-        if self._unpushed is None:
-            return None
-        paths = set()
-        for key, kind in self._unpushed.items():
-            # Most blobs are too large to be pointers.
-            with suppress(UnreadableError):
-                if kind == b"blob" and (
-                    pointer := lfs_pointer(self.objects.read(key, _MAX_LFS_POINTER).data)
-                ):
-                    paths.add(pointer.path)
-        return paths
 
 
 def _has_head(fs: Filesystem, git_dir: str) -> bool:

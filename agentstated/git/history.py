@@ -1,6 +1,7 @@
 """Walks over commits and trees, each with a bound on its work."""
 
 import heapq
+import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from stat import S_ISDIR
@@ -9,18 +10,19 @@ from agentstated.git.objects import SUBMODULE, Commit, GitObjects, TreeEntry
 from agentstated.git.parsing import MAX_PATH, Budget, UnreadableError
 
 # In bytes read or inflated. A step costs at least `_STEP`, so a walk has at most 250,000 of them.
-_MAX_WORK = 1 << 30
+MAX_WORK = 1 << 30
 _STEP = 4096
 _ENTRY = 256
 _CHECKED_COMMITS = 200
+_MADE = re.compile(rb"\n(?:committer|tagger) [^\n>]*+> (\d{1,18})")
 
 
 class History:
     """Make one for each question. Each method may raise `UnreadableError`."""
 
-    def __init__(self, objects: GitObjects) -> None:
+    def __init__(self, objects: GitObjects, limit: int = MAX_WORK) -> None:
         self._objects, self._work = objects, objects.work
-        self._budget = Budget(_MAX_WORK, "the history")
+        self._budget = Budget(limit, "the history")
         self._commits: dict[str, Commit] = {}
 
     def commit(self, key: str) -> Commit:
@@ -42,6 +44,12 @@ class History:
             self._spend(_STEP)
             yield kind, key
             key = _tagged(data, key)
+
+    def time_of(self, key: str) -> int:
+        """When a commit or a tag was made, or 0."""
+        found = _MADE.search(self._objects.read(key).data)
+        self._spend(_STEP)
+        return int(found[1]) if found else 0
 
     def commits_among(self, keys: Iterable[str]) -> set[str]:
         """The commits that the objects are or name, less those that the repository lacks."""
@@ -76,7 +84,9 @@ class History:
         if tip not in local:
             return tip
         boundary = {parent for key in local for parent in self.commit(key).parents} - local
-        return max(boundary, key=lambda key: (self.commit(key).time, key), default="")
+        # Within one second, only ancestry tells which is newer.
+        newest = self.beyond(boundary, {parent for key in boundary for parent in self.commit(key).parents})
+        return max(newest, key=lambda key: (self.commit(key).time, key), default="")
 
     def newest_before(self, tip: str, time_ns: int) -> str:
         """The newest first-parent ancestor committed before that time, or nothing."""

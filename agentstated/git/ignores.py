@@ -56,7 +56,9 @@ class Ignores:
                     found, posixpath.join(self._top, folder, ".gitignore"), len(folder) + 1
                 )
             if self._cached > _MAX_CACHED:
-                self._folders, self._cached = {}, 0
+                # A walk comes back to the parents, whose rules would be compiled again for each subfolder.
+                self._folders = {f: rules for f, rules in self._folders.items() if folder.startswith(f"{f}/")}
+                self._cached = 0
             own = found[0][1] if found and found[0][0] > len(folder) else 0
             self._cached += len(folder) + _FOLDER_OVERHEAD + 4 * own
             self._folders[folder] = found

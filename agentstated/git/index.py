@@ -2,9 +2,9 @@
 
 import os
 import posixpath
+import re
 import struct
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterator
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -13,11 +13,13 @@ from agentstated.git.parsing import MAX_PATH, Budget, UnreadableError, parsing, 
 
 MAX_INDEX = 64 << 20
 _MAX_ENTRIES = 1 << 20
+_MAX_UNPACKED = 64
 # What Python spends on a folder beside its name.
 _FOLDER_OVERHEAD = 200
 _STAT = struct.Struct(">10I")
 _EXTENDED, _STAGE = 0x40, 0x30
 _SKIP_WORKTREE, _INTENT_TO_ADD = 0x40, 0x20
+_CACHED_TREE = re.compile(rb"([^\0/]{0,255})\0(-?\d{1,9}) (\d{1,9})\n")
 _SECOND = 1_000_000_000
 
 
@@ -46,7 +48,9 @@ class Index:
         # Each folder that holds an entry at any depth, and whether one of them lacks the skip-worktree bit.
         self._folders: dict[bytes, bool] = {}
         self._budget = Budget(MAX_INDEX, "the index")
-        self._names = lru_cache(64)(self._unpack_names)
+        # For the folders that were last asked about, where each name's entry lies.
+        self._unpacked: dict[bytes, dict[bytes, int]] = {}
+        self._cached_trees = b""
         with parsing("the index"):
             # Before the read, so that a rewrite in between makes entries look racy, and never settled.
             stat = fs.stat(f"{git_dir}/index")
@@ -69,9 +73,13 @@ class Index:
         return bool((entry := self.get(path)) and entry.skip_worktree)
 
     def __iter__(self) -> Iterator[tuple[str, IndexEntry]]:
-        """A path in conflict comes once for each side."""
+        return self.entries()
+
+    def entries(self, is_known: Callable[[str, str], bool] | None = None) -> Iterator[tuple[str, IndexEntry]]:
+        """A path in conflict comes once for each side. `is_known(folder, tree id)` passes over a folder."""
+        passed_over = self._passed_over(is_known) if is_known else ()
         for folder, packed in self._packed.items():
-            for name, at in self._records(packed):
+            for name, at in () if folder in passed_over else self._records(packed):
                 yield os.fsdecode(posixpath.join(folder, name)), self._entry(packed, at)
 
     def same_entries(self, other: "Index") -> bool:
@@ -104,11 +112,33 @@ class Index:
             yield bytes(packed[at + self._fixed : end]), at
             at = end + 1
 
-    def _unpack_names(self, folder: bytes) -> dict[bytes, int]:
-        names: dict[bytes, int] = {}
-        for name, at in self._records(self._packed[folder]):
-            names.setdefault(name, at)
+    def _names(self, folder: bytes) -> dict[bytes, int]:
+        if (names := self._unpacked.pop(folder, None)) is None:
+            names = {}
+            for name, at in self._records(self._packed[folder]):
+                names.setdefault(name, at)
+            if len(self._unpacked) >= _MAX_UNPACKED:
+                del self._unpacked[next(iter(self._unpacked))]
+        self._unpacked[folder] = names
         return names
+
+    def _passed_over(self, is_known: Callable[[str, str], bool]) -> set[bytes]:
+        """The folders whose tree, as the index caches it, is known. Trees are listed parents first."""
+        data, at, known = self._cached_trees, 0, set[bytes]()
+        # For each tree that is still to come, its parent's path with a slash, and whether that is known.
+        pending = [(b"", False)]
+        budget = Budget(MAX_INDEX, "the index")
+        while pending and (found := _CACHED_TREE.match(data, at)):
+            parent, is_passed = pending.pop()
+            folder, at, children = parent + found[1], found.end(), int(found[3])
+            budget.spend(len(folder) + _FOLDER_OVERHEAD + 8 * children)
+            if not found[2].startswith(b"-"):
+                tree, at = data[at : at + self._id_size], at + self._id_size
+                is_passed = is_passed or is_known(os.fsdecode(folder), tree.hex())
+            if is_passed:
+                known.add(folder)
+            pending += [(folder + b"/" if folder else b"", is_passed)] * children
+        return known
 
     def _load(self, fs: Filesystem, git_dir: str) -> None:
         extensions: dict[bytes, bytes] = {}
@@ -120,6 +150,7 @@ class Index:
             else:
                 self._budget.spend(2 * len(fixed))
                 replacements.append(fixed)
+        self._cached_trees = extensions.get(b"TREE", b"")
         link = extensions.get(b"link", b"")
         if not any(shared := link[: self._id_size]):
             return
@@ -160,7 +191,7 @@ class Index:
         while at < len(data) - self._id_size:
             name, size = struct.unpack_from(">4sI", data, at)
             self._budget.spend(_FOLDER_OVERHEAD)
-            if name == b"link":
+            if name in (b"link", b"TREE"):
                 extensions[name] = data[at + 8 : at + 8 + size]
             elif name != b"sdir" and not name[:1].isupper():
                 # Only an extension that starts with a capital may be passed over.

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Mapping
-from stat import S_ISDIR, S_ISLNK, S_ISREG
+from stat import S_IFDIR, S_ISDIR, S_ISLNK, S_ISREG
 
 from agentstated.fs.base import File, Filesystem, Stat
 from agentstated.git.attributes import MAX_RULES, Attributes, Conversion, lfs_pointer, with_line_endings
@@ -33,7 +33,8 @@ class Snapshot:
         self.commit, self._fs, self._common, self._objects, self._index = commit, fs, common, objects, index
         self._prefix = top.rstrip("/") + "/"
         self.is_sparse = config.is_true("core.sparsecheckout")
-        self._root = objects.tree(objects.commit(commit).tree)
+        self._top = TreeEntry(S_IFDIR, objects.commit(commit).tree)
+        self._root = objects.tree(self._top.id)
         self._trees: dict[str, dict[str, TreeEntry]] = {}
         self._cached = 0
         overrides = read_whole(fs, f"{common}/info/attributes", MAX_RULES)
@@ -178,7 +179,7 @@ class Snapshot:
 
     def _entry(self, inside: str) -> TreeEntry | None:
         folder, _, name = inside.rpartition("/")
-        return (self._tree(folder) or {}).get(name)
+        return (self._tree(folder) or {}).get(name) if name else self._top
 
     def _tree(self, folder: str) -> dict[str, TreeEntry] | None:
         missing = []

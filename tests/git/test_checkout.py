@@ -1,30 +1,11 @@
-import subprocess
+import os
+import time
+import zlib
+from pathlib import Path
 
 import pytest
 
-from agentstated.fs.local import LocalFilesystem
-from agentstated.git.checkout import Checkout
 from agentstated.git.history import History
-
-
-@pytest.fixture
-def sh(require, tmp_path):
-    require("git")
-
-    def sh(script):
-        identity = "git config --global user.name A; git config --global user.email a@example.com"
-        command = ["sh", "-ec", f"{identity}; {script}"]
-        return subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True).stdout
-
-    sh("git init -qb main origin; cd origin; seq 999 > a; git add a; git commit -qm one; git gc -q")
-    sh("git clone -q --no-local origin repo")
-    return sh
-
-
-@pytest.fixture
-def find(tmp_path):
-    with LocalFilesystem.of_folder("/") as fs:
-        yield lambda name: Checkout.find(fs, str(tmp_path / name))
 
 
 def test_a_checkout_is_found_from_below_and_through_a_worktree(sh, find, tmp_path):
@@ -112,7 +93,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_each_form_of_repository_reads_as_git_reads_it(sh, find, tmp_path, form):
+def test_each_form_of_repository_reads_as_git_reads_it(sh, find, fs, tmp_path, form):
     options, change = FORMS[form]
     sh(
         f"""git init -q {options} r; cd r; git config splitIndex.maxPercentChange 100
@@ -129,8 +110,94 @@ def test_each_form_of_repository_reads_as_git_reads_it(sh, find, tmp_path, form)
     assert [entry.message for entry in checkout.refs.logs()["HEAD"]] == [b"commit (initial): one"]
     snapshot = checkout.snapshot(checkout.head())
     assert set(snapshot.listing(str(top))) == {"d", "g1", "g2", "g3", "g4", "link"}
-    with LocalFilesystem.of_folder("/") as fs:
-        paths = [path for path in top.rglob("*") if ".git" not in path.parts and not path.is_dir()]
-        differing = {path.name for path in paths if not snapshot.holds(str(path), fs.stat(str(path)))}
+    paths = [path for path in top.rglob("*") if ".git" not in path.parts and not path.is_dir()]
+    differing = {path.name for path in paths if not snapshot.holds(str(path), fs.stat(str(path)))}
     assert differing == {"g2", "g4", "new"}
     assert snapshot.original(f"{top}/d/e/f2").decode() == sh("seq 992")
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ("git config core.repositoryformatversion 2", "format version"),
+        ("git config core.repositoryformatversion 1; git config extensions.future on", "future"),
+        ("echo '[core' >> .git/config", "config is damaged"),
+        ("truncate -s -30 .git/index", "index is damaged"),
+        ("printf 'DIRC\\0\\0\\0\\11' | dd of=.git/index conv=notrunc", "version 9"),
+    ],
+)
+def test_an_unknown_form_is_named_and_not_guessed_at(sh, find, change, reason):
+    head = sh(f"cd repo; git rev-parse HEAD; {change}").strip()
+    checkout = find("repo")
+    assert reason in checkout.unsupported
+    assert (checkout.base_commit(time.time_ns()), checkout.snapshot(head)) == ("", None)
+
+
+def test_the_base_is_the_newest_commit_that_a_remote_has(sh, find):
+    sh("cd origin; for n in 2 3; do git commit -qm $n --allow-empty; done")
+    sh("cd repo; git fetch -q; git commit -qm own --allow-empty; git merge -q --no-edit origin/main~")
+    assert find("repo").base_commit(0) == sh("cd repo; git rev-parse origin/main~").strip()
+    sh("cd repo; git checkout -q --orphan unrelated; git commit -qm root")
+    assert find("repo").base_commit(time.time_ns()) == ""
+    sh("cd origin; GIT_COMMITTER_DATE='@4000000000 +0000' git commit -qm future --allow-empty")
+    assert find("origin").base_commit(time.time_ns()) == sh("cd origin; git rev-parse HEAD~").strip()
+    assert find("origin").base_commit(1) == ""
+
+
+def test_a_tag_on_no_branch_costs_only_its_own_objects(sh, find, tmp_path):
+    sh(
+        """cd origin; for n in $(seq 9); do echo $n >> a; git commit -qam $n; done
+        git checkout -q --detach; echo tagged > b; git add b; git commit -qm tagged; git tag -am v1 v1
+        git checkout -q main; cd ..; git clone -q --no-local origin tagged
+        git clone -q --no-local --no-tags origin bare"""
+    )
+    checkout = find("tagged")
+    packs = [str(path) for path in (tmp_path / "tagged/.git/objects/pack").iterdir()]
+    assert all(map(checkout.needs, packs))
+    copies = checkout.loose_copies()
+    assert not any(map(checkout.needs, packs))
+    assert sorted(zlib.decompress(data).split()[0] for data in copies.values()) == [
+        b"blob",
+        b"commit",
+        b"tag",
+        b"tree",
+    ]
+    for path, data in copies.items():
+        copy = Path(path.replace("/tagged/", "/bare/"))
+        copy.parent.mkdir(exist_ok=True)
+        copy.write_bytes(data)
+    assert sh("cd bare; git fsck >&2; git show $(git -C ../tagged rev-parse v1):b") == "tagged\n"
+
+
+def test_a_pack_that_another_work_tree_needs_is_needed(sh, find, tmp_path):
+    sh("cd repo; git worktree add -q --detach ../side; cd ../side; echo new > b; git add b; git gc -q")
+    checkout = find("repo")
+    assert checkout.worktrees() == [f"{tmp_path}/side"]
+    assert all(checkout.needs(str(path)) for path in (tmp_path / "repo/.git/objects/pack").glob("*.pack"))
+
+
+def test_the_users_own_ignore_rules_apply(sh, find, tmp_path):
+    sh("git config --global core.excludesFile '~/rules'; echo '*.swp' > ~/rules")
+    checkout = find("repo", home=os.environ["HOME"])
+    assert checkout.ignored(f"{tmp_path}/repo/a.swp", False)
+    assert checkout.depends_on(f"{os.environ['HOME']}/rules")
+    assert not checkout.depends_on(f"{tmp_path}/repo/.git/objects/ab/cd")
+
+
+def test_of_very_many_tags_only_the_new_ones_are_traced(sh, find):
+    sh(
+        """cd origin; old() { printf 'tag v%s\\nfrom main^0\\ntagger A <a> 1 +0000\\ndata 0\\n' $1; }
+        for n in $(seq 300); do old $n; done | git fast-import --quiet
+        git clone -q --no-local . ../tagged; cd ../tagged; git tag -am own own; git gc -q"""
+    )
+    (path,) = find("tagged").loose_copies()
+    assert path.replace("/", "").endswith(sh("cd tagged; git rev-parse own").strip())
+
+
+def test_staged_paths_are_found_among_committed_folders(sh, find):
+    sh("cd repo; mkdir -p a1/b/c a1/d e; touch a1/b/c/f a1/b/f a1/d/f e/f; git add .; git commit -qm two")
+    assert find("repo").staged() == set()
+    sh("cd repo; echo 1 > a1/b/f; touch new; git add a1; git add -N new")
+    assert find("repo").staged() == {"a1/b/f", "new"}
+    sh("cd repo; git reset -q --soft HEAD~; git write-tree")
+    assert find("repo").staged() == {"a1/b/c/f", "a1/b/f", "a1/d/f", "e/f", "new"}

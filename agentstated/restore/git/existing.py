@@ -6,7 +6,7 @@ exists elsewhere too: on a remote, or in the session.
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 
 from agentstated.archive.names import escape_id
 from agentstated.fs.base import Filesystem
@@ -224,9 +224,13 @@ class Repository:
         if name == _STASH:
             # A stash that the session made, and no longer lists, was dropped there.
             theirs = [entry for entry in theirs if not self._is_stored(entry.new)]
-        elif name.startswith(_REMOTE):
-            ours = [entry for entry in ours if self._saved.objects.has(entry.new)]
-        return merged_log(ours, theirs)
+        return merged_log(self._usable(ours), theirs)
+
+    def _usable(self, log: list[LogEntry]) -> list[LogEntry]:
+        """A log may name commits that are neither stored nor pushed any more, and `git fsck` objects."""
+        has = cache(self._saved.objects.has)
+        kept = (entry for entry in log if has(entry.new))
+        return [entry if has(entry.old) else entry._replace(old="0" * len(entry.old)) for entry in kept]
 
     def _own_refs(self, tree: WorkTree) -> tuple[dict[str, str], dict[str, list[LogEntry]]]:
         """The refs and logs of one work tree, such as HEAD."""
@@ -237,7 +241,9 @@ class Repository:
         if not values.get("HEAD"):
             values.pop("HEAD", None)
         theirs, logs = refs.logs(), tree.saved.refs.logs()
-        return values, {name: merged_log(logs[name], theirs.get(name, [])) for name in ours if name in logs}
+        return values, {
+            name: merged_log(self._usable(logs[name]), theirs.get(name, [])) for name in ours if name in logs
+        }
 
     def _select_files(self, restored: list[WorkTree]) -> None:
         """Decide on each of the session's files in the git folder."""

@@ -113,7 +113,9 @@ class Repositories:
 
     def guards(self, item: TargetItem) -> bool:
         """Whether it belongs to a checkout in which nothing may be overwritten."""
-        return item.path not in self._edits.verdicts and bool((tree := self._tree_of(item)) and tree.guard)
+        # Of a git folder, only what may be written is left among the items.
+        tree = self._tree_of(item)
+        return bool(tree and tree.guard) and not self._existing.intersection(parents(item.path))
 
     def is_clean(self, item: TargetItem) -> bool:
         """Whether git can bring the target's version back."""
