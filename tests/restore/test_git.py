@@ -171,3 +171,32 @@ def test_a_linked_worktree_stays_linked_when_it_moves(cli, start, capture):
         cli.ok("restore", ID, target)
         assert target.sh(VIEW) == view
         assert f"worktree {work}\n" in target.sh("git worktree list --porcelain")
+
+
+def test_a_worktree_inside_its_repository_moves_with_it(cli, start, capture, tmp_path):
+    side = ".claude/worktrees/side"
+    source = start()
+    source.sh(
+        f"{CLONE}; echo .claude > .git/info/exclude; git worktree add -q -b side {side}; cd {side}; {WORK}"
+    )
+    view, main = capture(source, f"{DEMO}/{side}"), source.sh(VIEW)
+    for flags, top in (((), DEMO), (("--workdir", f"/home/agent/moved/{side}"), "/home/agent/moved")):
+        target = start()
+        cli.ok("restore", ID, target, *flags)
+        assert (target.sh(VIEW, workdir=f"{top}/{side}"), target.sh(VIEW, workdir=top)) == (view, main)
+    cli.ok("restore", ID, "--to", tmp_path / "to")
+    top = tmp_path / f"to{DEMO}"
+    assert (on_host(top / side, VIEW), on_host(top, VIEW)) == (view, main)
+    assert "prunable" not in on_host(top, "git worktree list")
+
+
+def test_a_folder_gets_nothing_that_git_would_run(cli, start, capture, tmp_path):
+    source = start()
+    source.sh(f"{CLONE}; git config core.fsmonitor false; echo x > .git/hooks/pre-commit")
+    view = capture(source)
+    cli.ok("restore", ID, "--to", tmp_path / "to")
+    top = tmp_path / f"to{DEMO}"
+    assert (
+        "fsmonitor" not in (top / ".git/config").read_text() and not (top / ".git/hooks/pre-commit").exists()
+    )
+    assert on_host(top, VIEW) == view
