@@ -86,14 +86,13 @@ class Repositories:
             try:
                 self._restore_repository(saved, folder, own, folder in whole)
             except UnreadableError as error:
-                self._report.notes.append(f"{folder} is restored as plain files, because {error}")
-                for tree in own:
-                    tree.base = None
+                self._as_plain_files(folder, own, str(error))
         writer = BaseWriter(self._edits, self._report)
         for tree in trees:
             self._bring_to_base(tree, writer)
-        self._restore_configs(saved, folders)
-        if self._container.is_folder:
+        # A commit can hold a bare repository, hooks and all.
+        self._restore_configs(saved, folders | _git_folders(items) if writer.has_written else folders)
+        if self._container.is_folder and not self._options.here:
             self._point_within_folder(saved)
         for path, item in items.items():
             if item.entry and item.entry.type == "file" and _names_objects(path, folders):
@@ -265,6 +264,16 @@ class Repositories:
             ours, theirs, trees, deleted, saved, self._fs, edits, self._options, self._report
         ).restore()
 
+    def _as_plain_files(self, folder: str, trees: list[WorkTree], why: str) -> None:
+        self._existing.discard(folder)
+        self._report.notes.append(f"{folder} is restored as plain files, because {why}")
+        for tree in trees:
+            if tree.base:
+                self._report.broken[tree.saved.top] = (
+                    f"its unchanged files may differ from commit {tree.base[:12]}"
+                )
+            tree.base = None
+
     def _is_older(self, item: TargetItem) -> bool:
         """Whether the target's file came with its image, as far as its time and place can tell."""
         mount = self._container.mount_of(item.path)
@@ -296,6 +305,9 @@ class Repositories:
         """Whether the session holds the path, deleted it, or leaves it to the target."""
         state, stored = self._state, self._layout.stored(path)
         if path in self._edits.items or stored in state.files or stored in self._options.omit:
+            return True
+        if not (tree.base or state.bases or within(path, self._layout.anchors.get("work") or "/")):
+            # 0.1.0 stored nothing of a checkout outside the working directory.
             return True
         for place in parents(f"{stored}/"):
             replaced = (entry := state.files.get(place)) and entry.type != "dir"
@@ -339,7 +351,7 @@ class Repositories:
             is_merged = bool(item.found and self._existing.intersection(parents(path)))
             if is_config and item.entry and item.entry.type == "file" and (is_hosts or is_merged):
                 with suppress(UnreadableError):
-                    self._restore_config(item, read_whole(saved, path, MAX_CONFIG), is_hosts)
+                    self._restore_config(item, item.data or read_whole(saved, path, MAX_CONFIG), is_hosts)
                     continue
             if is_hosts and not (item.entry and item.entry.type == "dir" and not item.found):
                 del items[path]

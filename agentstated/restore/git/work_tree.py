@@ -55,6 +55,10 @@ class BaseWriter:
         self._edits, self._report = edits, report
         self._room = _MAX_BYTES
 
+    @property
+    def has_written(self) -> bool:
+        return self._room < _MAX_BYTES
+
     def bring(self, tree: WorkTree, base: Snapshot | None, is_settled: Callable[[str], bool]) -> None:
         """`base` is None for no files at all. `is_settled` names the paths on which the base has no say."""
         scan, items, top = self._edits.scan, self._edits.items, tree.saved.top
