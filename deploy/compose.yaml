@@ -51,22 +51,38 @@ services:
     depends_on:
       s3: {condition: service_healthy}
 
+  # The only way to the server, which asks for the key.
   s3:
-    image: chrislusf/seaweedfs:4.18
-    # Its master, volume server and filer ask for no password, so they stay on the container's loopback.
-    command: >-
-      server -dir=/data -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false
-      -s3 -s3.ip.bind=0.0.0.0 -s3.port.iceberg=0
-    environment: *credentials
+    image: alpine/socat:1.8.0.3
+    command: ["TCP-LISTEN:8333,fork,reuseaddr,nodelay,backlog=256", "UNIX-CONNECT:/sockets/s3.sock"]
+    # The server makes its socket as a user of its own.
+    cap_drop: [ALL]
+    cap_add: [DAC_OVERRIDE]
+    read_only: true
+    init: true
     labels: {agentstated.enable: "false"}
     ports: ["127.0.0.1:${S3_PORT:-8333}:8333"]
-    volumes: ["objects:/data"]
+    volumes: ["sockets:/sockets"]
     healthcheck:
       test: [CMD, wget, -qO-, "http://127.0.0.1:8333/status"]
       interval: 3s
       start_period: 2m
     restart: unless-stopped
+    depends_on: [seaweedfs]
+
+  seaweedfs:
+    image: chrislusf/seaweedfs:4.18
+    # Its other ports ask for no key, and any user of the host can reach a container's address. So it has none.
+    network_mode: none
+    command: >-
+      server -dir=/data -ip=127.0.0.1 -master.telemetry=false
+      -s3 -s3.port.iceberg=0 -s3.localSocket=/tmp/s3.sock
+    environment: *credentials
+    labels: {agentstated.enable: "false"}
+    volumes: ["objects:/data", "sockets:/tmp"]
+    restart: unless-stopped
 
 volumes:
   state:
   objects:
+  sockets:

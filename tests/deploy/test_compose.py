@@ -37,8 +37,9 @@ def needed_by(*names):
 def python_image(require, busybox, tmp_path, label):
     """Stands in for the public one, with our libraries already installed."""
     standard = f"/usr/lib/python3.{sys.version_info.minor}"
+    socat = Path(require("socat")).resolve()
     linked = subprocess.getoutput(
-        f"ldd {require(PYTHON)} {standard}/lib-dynload/*.so /usr/lib/*/libstdc++.so.6"
+        f"ldd {require(PYTHON)} {standard}/lib-dynload/*.so /usr/lib/*/libstdc++.so.6 {socat}"
     )
     paths = {word.rstrip(":") for word in linked.split() if word.startswith("/")}
     files = {path: path for path in (*paths, *map(str, Path(standard).rglob("*.py")))}
@@ -73,12 +74,18 @@ def compose(require, python_image, busybox, tmp_path, label):
     }
     override = tmp_path / "override.yaml"
     s3 = {
+        "image": python_image,
+        "entrypoint": [str(Path(require("socat")).resolve())],
+    }
+    seaweedfs = {
         "image": busybox,
         "user": "root",
         "entrypoint": ["weed"],
         "volumes": [f"{require('weed')}:/bin/weed:ro"],
     }
-    services = {"daemon": client, "bucket": client, "s3": s3}
+    socket = os.environ.get("DOCKER_HOST", "unix:///var/run/docker.sock").removeprefix("unix://")
+    daemon = client | {"volumes": [{"type": "bind", "source": socket, "target": "/var/run/docker.sock"}]}
+    services = {"daemon": daemon, "bucket": client, "s3": s3, "seaweedfs": seaweedfs}
     override.write_text(yaml.safe_dump({"services": services}))
     command = [
         require("docker-compose"),
@@ -108,6 +115,13 @@ def test_the_daemon_in_its_container_captures_and_restores_directly(compose, con
 
     compose("up", "--detach", "--build")
     until(lambda: " healthy" in ask("status"), 60)
+    server = compose("exec", "-T", "seaweedfs", "ls", "/sys/class/net")
+    assert not [name for name in server.split() if name.startswith("eth")]
+    listening = compose("exec", "-T", "s3", "netstat", "-tln").splitlines()[2:]
+    assert [line.split()[3] for line in listening if "127.0.0.11" not in line] == ["0.0.0.0:8333"]
+    assert "403" in compose(
+        "exec", "-T", "s3", "sh", "-c", "wget -qO- http://127.0.0.1:8333/agents 2>&1 || :"
+    )
     labels = {"agentstated.workspace": "w"}
     box = containers.run("--rm", command=AGENT, env={"SESSION": SESSION}, labels=labels)
     until(lambda: SESSION in ask("status"))
