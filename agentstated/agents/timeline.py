@@ -1,7 +1,7 @@
 """A session's tool calls, and the checkpoint and the place in a transcript that lie just before each."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from math import inf
@@ -62,6 +62,8 @@ class Moment:
     call: Call | None = None
     # Why the files may not be exactly those of that instant.
     doubts: tuple[str, ...] = ()
+    # The one that found the call, so that nobody need read the transcripts again.
+    timeline: "Timeline | None" = None
 
     def cut(self, session: Session, state: State) -> State:
         """The checkpoint's `state`, with the call's transcript ending where the call would begin."""
@@ -82,12 +84,10 @@ def find_moment(
         return Moment(session.at(at, branch, workspace))
     if at is not None:
         raise UsageError("give either --at or --before")
-    return find_call(session, before, branch, workspace)[1]
+    return _before_call(session, before, branch, workspace)
 
 
-def find_call(
-    session: Session, reference: str, branch: str | None, workspace: str | None
-) -> tuple["Timeline", Moment]:
+def _before_call(session: Session, reference: str, branch: str | None, workspace: str | None) -> Moment:
     """The moment before a call, by its id or number. Unless a branch is named, an id is sought on each."""
     first = session.branch(branch, workspace)
     heads = [first.head]
@@ -97,7 +97,7 @@ def find_call(
     for head in heads:
         timeline = Timeline(session, session.state(head))
         if call := timeline.find(reference):
-            return timeline, timeline.before(call)
+            return timeline.before(call)
     raise NotFoundError(
         f"session {session.id} has no tool call {reference[:100]}: `agentstated log` shows them"
     )
@@ -120,7 +120,7 @@ class Timeline:
         sources += [(state, path) for path in sorted(state.files) if path != state.main]
         sources = [source for source in sources if self._is_transcript(*source)]
         for (holder, path), first, rest in ahead(self._open, sources, 8):
-            self._read(holder, path, _lines(first, rest))
+            self._read(holder, path, lines(chain([first], rest)))
         self._steps.sort()
         self._number()
         self._idle = list(self._idle_periods())
@@ -139,6 +139,11 @@ class Timeline:
         """Whether a turn had ended by then, and the next had yet to begin."""
         index = bisect_right(self._idle, (time, inf)) - 1
         return index >= 0 and time < self._idle[index][1]
+
+    @property
+    def began(self) -> float:
+        """The time of the first step."""
+        return self._steps[0][0] if self._steps else 0.0
 
     @property
     def ended(self) -> float:
@@ -164,10 +169,10 @@ class Timeline:
         if index >= 0 and (not previous or reached(headers[index], previous)):
             # A container's clock may be ahead of the host's, which the transcript shows.
             if not self._holds(history[index], call):
-                return Moment(history[index], call, tuple(doubts))
+                return Moment(history[index], call, tuple(doubts), self)
         elif previous and not headers[len(history) - 1].summary.call:
             doubts.append("the session does not record which calls its checkpoints hold")
-            return Moment(history[max(index, 0)], call, tuple(doubts))
+            return Moment(history[max(index, 0)], call, tuple(doubts), self)
         index = min(headers.count(lambda h: bool(previous and not reached(h, previous))), len(history) - 1)
         if self._holds(history[index], call) or 0 < headers[index].time - call.began[0] < _CLOCK_TRUSTED:
             doubts.append(
@@ -175,7 +180,7 @@ class Timeline:
             )
         elif previous and not reached(headers[index], previous):
             doubts.append(f"no checkpoint holds all the work of {previous.label}")
-        return Moment(history[index], call, tuple(doubts))
+        return Moment(history[index], call, tuple(doubts), self)
 
     def _holds(self, point: Point, call: Call) -> bool:
         """Whether a checkpoint's transcript has the call's line."""
@@ -279,11 +284,11 @@ class _Headers:
         return low
 
 
-def _lines(first: bytes, rest: Iterator[bytes]) -> Iterator[tuple[int, bytes]]:
+def lines(chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
     """Each whole line, with its offset."""
     offset = size = 0
     parts: list[bytes] = []
-    for chunk in chain([first], rest):
+    for chunk in chunks:
         *ends, start = chunk.split(b"\n")
         for end in ends:
             if size <= _LONGEST_LINE:

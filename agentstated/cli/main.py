@@ -20,6 +20,8 @@ COMMANDS = {
     "status": "show what the daemon is doing; exit 0 only when it is healthy",
     "sync": "capture a container or a folder once",
     "restore": "put a session into a container or a folder",
+    "rewind": "put conversation and files back to just before a tool call",
+    "fork": "make new sessions from any moment of one",
     "run": "create, restore, start, capture and remove a container",
     "ls": "list sessions",
     "show": "describe a session and its files",

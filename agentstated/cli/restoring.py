@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from agentstated import config
-from agentstated.agents.registry import agent_named
+from agentstated.agents.registry import agent_named, is_agent_process
 from agentstated.archive.layout import unescape
 from agentstated.cli import terminal
 from agentstated.errors import Exit, RefusedError
@@ -42,7 +42,7 @@ class Target:
         if args.container:
             from agentstated.runtimes.factory import open_runtime
 
-            self._runtime = open_runtime(self._host)
+            self._runtime = open_runtime(self._host, is_agent_process, settings.state_dir)
             self._container = self._runtime.inspect(args.container)
             if (own := self._container.workspace).origin == "label":
                 if self.workspace not in (None, own.name):

@@ -14,9 +14,13 @@ def add_session(parser: ArgumentParser, *, moment: bool = True) -> None:
     parser.add_argument("session", metavar="SESSION", help="an id, a unique start of one, or `latest`")
     parser.add_argument("--workspace", metavar="NAME", help="whose `latest`; other workspaces are refused")
     if moment:
-        parser.add_argument("--branch", metavar="B", help="a branch that `show` lists (default: the newest)")
-        parser.add_argument("--at", metavar="WHEN", help="a checkpoint, or a time such as 2027-01-31T14:30")
-        parser.add_argument("--before", metavar="CALL", help="just before a tool call, by its id or number")
+        add_moment(parser)
+
+
+def add_moment(parser: ArgumentParser) -> None:
+    parser.add_argument("--branch", metavar="B", help="a branch that `show` lists (default: the newest)")
+    parser.add_argument("--at", metavar="WHEN", help="a checkpoint, or a time such as 2027-01-31T14:30")
+    parser.add_argument("--before", metavar="CALL", help="just before a tool call, by its id or number")
 
 
 def chosen(args: Namespace, settings: Settings) -> tuple[Session, Point]:

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace as replace_options
+from functools import partial
 from itertools import chain
-from stat import S_ISREG
+from posixpath import dirname
 
 from msgspec.structs import replace
 
@@ -16,7 +17,6 @@ from agentstated.archive.state import State
 from agentstated.errors import RefusedError
 from agentstated.fs.base import Filesystem, Write
 from agentstated.paths import parents
-from agentstated.redact.detection import GIT_OBJECT
 from agentstated.redact.keyring import Keyring
 from agentstated.redact.unsealer import Unsealer
 from agentstated.restore import limits, writes
@@ -26,7 +26,7 @@ from agentstated.restore.options import RestoreOptions, RestoreReport
 from agentstated.restore.plan import Plan, Verdict, decide, is_folder
 from agentstated.restore.relocation import host_folder, place
 from agentstated.restore.target import TargetItem, TargetScan
-from agentstated.restore.undo import undo
+from agentstated.restore.undo import GIT_OBJECTS, is_git_ref, undo
 from agentstated.restore.versions import Versions, leads_to
 from agentstated.restore.writes import Progress
 from agentstated.runtimes.container import Container
@@ -103,6 +103,8 @@ class Restore:
         heads = [branch.head for branch in session.branches if leads_to(session, point, branch.head)]
         self.head = next((head for head in heads if head.id == point.id), heads[0] if heads else point)
         self.is_earlier = self.head.id != point.id or moment.call is not None
+        self._is_backup = session.lineage.runs[point.writer].start.lane == names.REPLACED
+        self.host_folder = options.workdir if options.here else ""
         self.report = self._begin_report()
 
     def _unsealer_for(self, state: State) -> Unsealer:
@@ -146,30 +148,41 @@ class Restore:
 
     def undo_where_ahead(self, head: State) -> None:
         """Undo what the session did later, if the target shows any of it."""
-        head = self.revealed(head)
+        head, versions = self.revealed(head), self._versions()
         later = (path for path, entry in head.files.items() if entry != self.state.files.get(path))
-        found = (self.scan.look(self.layout.absolute(path))[1] for path in later)
-        if any(stat and S_ISREG(stat.mode) for stat in found):
+        files = (item for item in map(self._item, later) if item.found and not is_folder(item))
+        # A fresh container holds the base's versions, which are no sign of later work.
+        base = State(originals=head.originals, places=head.places)
+        is_ahead = any(not (versions.in_state(i, self.state) or versions.in_state(i, base)) for i in files)
+        gone = (self._item(path) for path in head.deleted - self.state.deleted)
+        if is_ahead or any(not item.found and self.scan.look(dirname(item.path))[1] for item in gone):
             self.undo([head], overrules_git=False)
 
-    def undo(self, others: Sequence[State], *, overrules_git: bool) -> None:
+    def _item(self, stored: str) -> TargetItem:
+        path, found = self.scan.look(self.layout.absolute(stored))
+        return TargetItem(path, stored, None, found)
+
+    def undo(self, others: Sequence[State], *, overrules_git: bool, omit: Collection[str] = ()) -> None:
         """Also undo what these states did. With `overrules_git`, a checkout that moved on is moved back."""
         self.state, unknown = undo(self.state, others)
         self._others = others
+        self._options = replace_options(self._options, omit=self._options.omit.union(omit))
         self._git_options = replace_options(self._options, force=self._options.force or overrules_git)
         if "artifact" not in self._options.only:
             return
-        for stored, why in sorted(unknown.items()):
-            path, found = self.scan.look(self.layout.absolute(stored))
-            is_later = any(stored in other.deleted for other in others) != bool(found)
-            if is_later and stored not in self._options.omit and "/.git/objects/" not in path:
-                self.report.not_undone[path] = why
+        items = [self._item(stored) for stored in sorted(unknown.keys() - self._options.omit)]
+        items = [item for item in items if not GIT_OBJECTS.search(item.path)]
+        later_versions = self._versions().in_history([item for item in items if item.found])
+        for item in items:
+            was_deleted = not item.found and any(item.stored in other.deleted for other in others)
+            if was_deleted or item.path in later_versions:
+                self.report.not_undone[item.path] = unknown[item.stored]
 
-    def find_items(self, omit: Collection[str] = ()) -> dict[str, TargetItem]:
+    def find_items(self) -> dict[str, TargetItem]:
         """The target's paths that are to be written or deleted, with what is there now."""
         state, layout, scan, report = self.state, self.layout, self.scan, self.report
         container, options = self._container, self._options
-        items = scan.items(state, layout, replace_options(options, omit=options.omit.union(omit)))
+        items = scan.items(state, layout, options)
         if (transcript := items.get(self.transcript)) and not options.additive:
             self._add_rivals(items, transcript)
         self._attach_side_files(items)
@@ -181,7 +194,10 @@ class Restore:
         self._repositories = Repositories(
             self._session, state, layout, container, self._fs, scan, self._git_options, report, self._unsealer
         )
-        self._repositories.adjust(items)
+        if self._others:
+            # Other commits may need the later objects, and git ignores those that nothing needs.
+            items = {p: item for p, item in items.items() if item.entry or not GIT_OBJECTS.search(p)}
+        self._repositories.adjust(items, partial(self._is_own_copy, items))
         items |= whole
         left: dict[str, str] = {}
         if options.additive:
@@ -199,18 +215,29 @@ class Restore:
                 report.thinned.append(path)
             elif cause := scan.unreadable.get(path):
                 report.failed[path] = cause
-            elif path not in left and self._is_masked_object(item):
-                # Git copes with a missing object better than with a corrupt one.
-                report.failed[path] = "this git object holds a credential that stays masked"
             elif path not in left:
                 continue
             del items[path]
         return items
 
-    def _is_masked_object(self, item: TargetItem) -> bool:
-        if not (item.entry and item.entry.masked) or item.found or "/objects/pack/" in item.path:
+    def _is_own_copy(self, items: dict[str, TargetItem], folder: str) -> bool:
+        """Whether a git folder is the one that the session stored, so that its files need no merging."""
+        if self._is_backup:
+            return True
+        if not self._others or any(other.bases != self.state.bases for other in self._others):
             return False
-        return self._is_workplace and GIT_OBJECT in self._unsealer.remaining(item.entry)
+        states, versions = (self.state, *self._others), self._versions()
+        return all(
+            any(versions.in_state(item, s) if item.found else item.stored not in s.files for s in states)
+            for path, item in items.items()
+            if path.startswith(f"{folder}/")
+            and is_git_ref(path)
+            and not _is_folder_entry(item)
+            and not is_folder(item)
+        )
+
+    def _versions(self) -> Versions:
+        return Versions(self._session, self.state, self._fs, self.agent, self._unsealer)
 
     @property
     def transcript(self) -> str:
@@ -250,7 +277,7 @@ class Restore:
 
     def classify(self, items: dict[str, TargetItem]) -> dict[str, Verdict]:
         return Classifier(
-            Versions(self._session, self.state, self._fs, self.agent, self._unsealer),
+            self._versions(),
             (self.state, *self._others),
             self._repositories,
             self.agent,
@@ -286,8 +313,7 @@ class Restore:
             self._options.touched_ns,
             progress,
         )
-        is_backup = session.lineage.runs[self._moment.point.writer].start.lane == names.REPLACED
-        if noted := not is_backup and bool(plan.writes or not self._options.additive):
+        if noted := not self._is_backup and bool(plan.writes or not self._options.additive):
             self._note(plan)
         removals = (Write(item.path, "absent", layout.uid, layout.gid) for item in plan.removals)
         folders = writes.folder_steps(plan, self.scan, container, layout, self._options)
@@ -326,7 +352,7 @@ class Restore:
                 report.size += entry.size
                 self._add_masks(report, item)
         kept = [item for item in plan.unchanged if not is_folder(item)]
-        versions = Versions(self._session, self.state, self._fs, self.agent, self._unsealer)
+        versions = self._versions()
         for item in kept:
             if item.entry and self._unsealer.remaining(item.entry) and versions.likeness(item) == "same":
                 self._add_masks(report, item)

@@ -1,11 +1,16 @@
 """What else must change in a target that has gone on from the moment being restored."""
 
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from agentstated.archive.state import State
 from agentstated.paths import parents
 
+GIT_OBJECTS = re.compile(r"/\.git/(?:modules/.+/)?(?:lfs/)?objects(?:/|\Z)")
+_GIT_REF = re.compile(
+    r"/\.git/(?:(?:modules|worktrees)/.+/)?(?:HEAD|packed-refs|refs/(?!remotes/).+|reftable/.+)\Z"
+)
 _NO_ORIGINAL = "it changed later, and its version from before the session was not stored"
 
 
@@ -14,6 +19,11 @@ class Undone(NamedTuple):
     state: State
     # By stored path, why a later change cannot be undone.
     unknown: dict[str, str]
+
+
+def is_git_ref(path: str) -> bool:
+    """Whether it is one of the files that say where a repository's own branches, tags and HEAD are."""
+    return bool(_GIT_REF.search(path)) and "/logs/" not in path.rpartition("/.git")[2]
 
 
 def undo(moment: State, others: Iterable[State]) -> Undone:

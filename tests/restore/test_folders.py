@@ -17,11 +17,6 @@ def link(target):
 
 
 @pytest.fixture
-def root(tmp_path):
-    return tmp_path / "root"
-
-
-@pytest.fixture
 def restore(cli, stored, root):
     def restore(*flags, code=0, **options):
         done = cli("restore", stored.id, "--to", root, "--json", *flags, **options)
@@ -203,8 +198,8 @@ def test_bad_arguments_get_one_line(cli, stored, root, flags):
 def test_a_link_in_a_git_folder_is_not_written_through_either(stored, restore, root):
     hooks = stored.plant(root, "work/.git/HEAD", b"ref: refs/heads/main\n").with_name("hooks")
     hooks.mkdir()
-    hooks.with_name("logs").symlink_to("hooks")
-    stored.commit({"work/.git/logs": DIR, "work/.git/logs/post-checkout": b"x"})
+    hooks.with_name("rr-cache").symlink_to("hooks")
+    stored.commit({"work/.git/rr-cache": DIR, "work/.git/rr-cache/post-checkout": b"x"})
     restore(code=Exit.PARTIAL)
     assert not list(hooks.iterdir())
 

@@ -1,7 +1,7 @@
 """The git repositories that a restore touches. Wherever their files need more than copying, this decides."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from posixpath import basename, dirname, join, normpath, relpath
@@ -57,8 +57,8 @@ class Repositories:
         self._existing: set[str] = set()
         self._created: list[str] = []
 
-    def adjust(self, items: dict[str, TargetItem]) -> None:
-        """Change what is to be restored."""
+    def adjust(self, items: dict[str, TargetItem], is_own_copy: Callable[[str], bool]) -> None:
+        """Change what is to be restored. A git folder that the session was taken from is plain files."""
         self._edits.items = items
         folders = _git_folders(items)
         for path in [path for path in items if is_lock(path) and folders.intersection(parents(path))]:
@@ -83,6 +83,8 @@ class Repositories:
         # Outermost first, because a submodule is part of the checkout around it.
         for folder in sorted(folders | {tree.saved.common for tree in trees}, key=len):
             own = [tree for tree in trees if tree.saved.common == folder]
+            if is_own_copy(folder):
+                continue
             try:
                 self._restore_repository(saved, folder, own, folder in whole)
             except UnreadableError as error:

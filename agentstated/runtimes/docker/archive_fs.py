@@ -157,6 +157,9 @@ class ArchiveFilesystem(Filesystem):
         """Rename a folder's entries into `folder`, or with None discard them, and remove it."""
         raise OSError(errno.ENOTSUP, "Docker cannot rename in a container that runs no shell")
 
+    def try_running(self, command: Sequence[str]) -> None:
+        """Run a command in the container, if it runs a shell for us. It may fail."""
+
     def expect_writes(self, folder: str) -> None:
         """A hint that many of this folder's entries are about to be looked up."""
 

@@ -144,6 +144,9 @@ class ExecFilesystem(ArchiveFilesystem):
             raise OSError(errno.EIO, "the container's shell ended")
         _checked(answer, staging)
 
+    def try_running(self, command: Sequence[str]) -> None:
+        self._run(command)
+
     def expect_writes(self, folder: str) -> None:
         with suppress(OSError):
             if self._session() and folder not in self._listings:

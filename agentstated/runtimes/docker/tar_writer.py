@@ -11,7 +11,7 @@ import tarfile
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import IO, Protocol
 
@@ -25,6 +25,9 @@ from agentstated.runtimes.container import Container
 TYPES = {"file": tarfile.REGTYPE, "dir": tarfile.DIRTYPE, "link": tarfile.SYMTYPE}
 # One listing is cheaper than looking up this many of a folder's entries.
 MANY = 2
+# Docker's unpacking fills holes. Making them again changes the file's time, so that is set once more.
+DIG_HOLES = 'fallocate --dig-holes "$1" && touch -m -d "@$2" "$1"'
+PATHS_PER_COMMAND = 30
 
 
 class TarTarget(Protocol):
@@ -36,6 +39,7 @@ class TarTarget(Protocol):
     def unpack(self, folder: str, archive: IO[bytes], size: int) -> None: ...
     def can_rename_in(self, folder: str) -> bool: ...
     def move_in(self, staging: str, folder: str | None) -> None: ...
+    def try_running(self, command: Sequence[str]) -> None: ...
     def expect_writes(self, folder: str) -> None: ...
     def remove(self, path: str, found: Stat) -> None: ...
 
@@ -183,6 +187,7 @@ class TarWriter:
             except OSError as error:
                 self._failures += [(path, cause(error)) for path in dict.fromkeys(paths)]
         self._move_in()
+        self._add_what_tar_drops()
         self._archives, self._staged, self._fresh, self._replacing = {}, {}, set(), {}
         self._visits.clear()
         self._members.clear()
@@ -197,3 +202,21 @@ class TarWriter:
                 self._destination.move_in(join(folder, self._staging), folder if whole else None)
             except OSError as error:
                 self._failures += [(path, cause(error)) for path in paths if path not in failed]
+
+    def _add_what_tar_drops(self) -> None:
+        failed = {path for path, _ in self._failures}
+        links: dict[str, list[str]] = {}
+        for path, step in self._staged.items():
+            if step.path in failed or TEMPORARY_PREFIX in path:
+                continue
+            if step.sparse and not step.same_as:
+                seconds = str((step.mtime_ns or time.time_ns()) // 10**9)
+                self._destination.try_running(["sh", "-c", DIG_HOLES, "sh", path, seconds])
+            elif step.type == "link" and self._destination.on_tmpfs(path):
+                # Busybox's tar gives a symlink no owner.
+                links.setdefault(f"{step.uid}:{step.gid}", []).append(path)
+        for owner, paths in links.items():
+            for start in range(0, len(paths), PATHS_PER_COMMAND):
+                self._destination.try_running(
+                    ["chown", "-h", owner, *paths[start : start + PATHS_PER_COMMAND]]
+                )

@@ -1,0 +1,167 @@
+"""New sessions that begin as a moment of another, and share nothing with it in the store."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import IO, NamedTuple
+from uuid import uuid4
+
+from msgspec.structs import replace
+
+from agentstated.agents.base import Agent
+from agentstated.agents.registry import agent_named
+from agentstated.agents.timeline import Moment, lines
+from agentstated.archive import names
+from agentstated.archive.content import packing_order
+from agentstated.archive.layout import escape
+from agentstated.archive.packer import BLOCK, Members, Packer
+from agentstated.archive.parallel import ahead
+from agentstated.archive.records import Entry, Provenance, Summary
+from agentstated.archive.session import Session
+from agentstated.archive.sink import Sink
+from agentstated.archive.state import State
+from agentstated.archive.writer import Writer
+from agentstated.errors import ThinnedError
+
+FORKED_FROM = "forked-from"
+# Each fork in the making holds a pack in memory.
+_AT_ONCE = 12
+# Forking is not speaking, so a fork ranks this many seconds behind the moment that it copies.
+_BEHIND = 0.01
+
+
+class _Transcript(NamedTuple):
+    copy: IO[bytes]
+    # Where it names its session.
+    offsets: list[int]
+
+
+def fork(
+    session: Session, moment: Moment, sink: Sink, host: str, workspace: str | None, count: int
+) -> Iterator[str]:
+    """The id of each new session, once the store has all of it."""
+    state = moment.cut(session, session.state(moment.point)).copy()
+    assert state.header
+    if any(map(state.thinned, state.files.values())):
+        raise ThinnedError(f"prune has thinned checkpoint {moment.point.id}: fork from a later one")
+    state.originals = {path: entry for path, entry in state.originals.items() if not state.thinned(entry)}
+    source = state.header.provenance
+    agent = agent_named(source.agent)
+    provenance = replace(source, host=host, workspace=workspace or source.workspace, container="", name="")
+    with ExitStack() as copies:
+        transcripts = {
+            path: _copy(session, state, entry, agent, copies.enter_context(tempfile.TemporaryFile()))
+            for path, entry in state.files.items()
+            if entry.kind == "transcript" and entry.size and agent.style(path, entry.kind) == "transcript"
+        }
+        entries = [e for path, e in state.files.items() if path not in transcripts] + [
+            *state.originals.values()
+        ]
+        entries.sort(key=lambda entry: packing_order(entry, state.places))
+        pieces = list(dict.fromkeys(piece for entry in entries for piece in entry.pieces))
+        for first in range(0, count, _AT_ONCE):
+            ids = (str(uuid4()) for _ in range(min(_AT_ONCE, count - first)))
+            writers = [Writer(sink, session.objects.codec, new, State(), provenance) for new in ids]
+            shared = _SharedPacker(sink, session, writers)
+            for (key, _), data in zip(pieces, session.read(state, pieces), strict=True):
+                shared.add(data, key)
+            shared.flush()
+            yield from ahead(lambda w: _commit(w, session, state, transcripts, provenance, sink), writers)
+
+
+class _SharedPacker(Packer):
+    """Compresses and encrypts each block once, and hands it to the packer of every fork."""
+
+    def __init__(self, sink: Sink, session: Session, writers: Sequence[Writer]) -> None:
+        super().__init__(sink, session.objects.codec, session.id, "", {})
+        self._packers = [writer.packer for writer in writers]
+
+    def add_block(self, block: bytes, members: Members) -> None:
+        list(ahead(lambda packer: packer.add_block(block, members), self._packers))
+
+
+def _copy(session: Session, state: State, entry: Entry, agent: Agent, copy: IO[bytes]) -> _Transcript:
+    def written() -> Iterator[bytes]:
+        for chunk in session.file(state, entry).chunks():
+            copy.write(chunk)
+            yield chunk
+
+    name, offsets = os.fsencode(session.id), []
+    # Another length would move the masks. An agent resumes by the file's name, whatever its lines say.
+    is_replaceable = len(name) == len(str(uuid4()))
+    for start, line in lines(written()):
+        signed = agent.signed_spans(line) if is_replaceable and name in line else ()
+        at = -len(name)
+        while is_replaceable and (at := line.find(name, at + len(name))) >= 0:
+            if not any(first <= at < end for first, end in signed):
+                offsets.append(start + at)
+    copy.flush()
+    return _Transcript(copy, offsets)
+
+
+def _renamed(transcript: _Transcript, size: int, name: bytes) -> Iterator[bytes]:
+    """Its bytes in blocks, with another session's name."""
+    start = index = 0
+    while start < size:
+        end, first = min(start + BLOCK, size), index
+        while index < len(transcript.offsets) and transcript.offsets[index] < end:
+            end = max(end, transcript.offsets[index] + len(name))
+            index += 1
+        block = bytearray(os.pread(transcript.copy.fileno(), end - start, start))
+        for offset in transcript.offsets[first:index]:
+            block[offset - start : offset - start + len(name)] = name
+        yield bytes(block)
+        start = end
+
+
+def _commit(
+    writer: Writer,
+    session: Session,
+    state: State,
+    transcripts: dict[str, _Transcript],
+    provenance: Provenance,
+    sink: Sink,
+) -> str:
+    assert state.header and state.point
+    header, old, new = state.header, escape(session.id), writer.session
+    old_workspace, new_workspace = (names.workspace_key(p.workspace) for p in (header.provenance, provenance))
+
+    def renamed(path: str) -> str:
+        """Only a whole name, or one with an ending, is taken for the session's."""
+        parts = (new + p[len(old) :] if p.partition(".")[0] == old else p for p in path.split("/"))
+        return "/".join(parts) if old in path else path
+
+    def resealed(entry: Entry) -> Entry:
+        """What the session's own workspace could unseal, the fork's can."""
+        if not entry.seals:
+            return entry
+        seals = (
+            replace(s, workspace=new_workspace) if s.workspace == old_workspace else s for s in entry.seals
+        )
+        return replace(entry, seals=tuple(seals))
+
+    changes = state.whole()
+    changes.layout = replace(state.layout, scratch=renamed(state.layout.scratch))
+    changes.originals = {path: resealed(entry) for path, entry in state.originals.items()}
+    changes.files = {}
+    for path, entry in state.files.items():
+        if entry.kind == "artifact":
+            changes.files[path] = resealed(entry)
+            continue
+        if path in transcripts:
+            blocks = _renamed(transcripts[path], entry.size, new.encode())
+            entry = replace(entry, pieces=tuple(map(writer.packer.add, blocks)))
+        changes.files[renamed(path)] = resealed(replace(entry, target=renamed(entry.target)))
+    before = header.summary
+    summary = Summary(
+        before.title,
+        gaps=before.gaps,
+        tags={FORKED_FROM: session.id},
+        retain=before.retain,
+        spoken=max((before.spoken or header.store_time or header.time) - sink.clock.offset - _BEHIND, 0),
+        call=before.call,
+        main=renamed(before.main),
+    )
+    writer.commit(changes, summary, close=True)
+    return new
