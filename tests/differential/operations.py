@@ -64,7 +64,7 @@ class Operations:
         self._names = NAMES + (IGNORED_NAMES if ignored else ())
         self._files, self._folders = set(), set()
         self._branches = {"main"}
-        self._count = 0
+        self._count = self._stashes = 0
         for path in files:
             self._add(path)
 
@@ -246,7 +246,11 @@ class Operations:
         return f"git checkout -q {self._any(branch, branch, f'-f {branch}', '--detach HEAD~', '-- .')}"
 
     def stash(self):
-        return f"git stash {self._any('-q', '-q', '-qu', 'pop -q', 'pop -q', 'drop -q')}"
+        if self._stashes and self._any(True, False):
+            self._stashes -= 1
+            return f"git stash {self._any('pop', 'pop', 'drop')} -q"
+        self._stashes += 1
+        return f"git stash {self._any('-q', '-qu')}"
 
     def reset(self):
         return f"git reset -q {self._any('--hard', '--soft', '--mixed')} {self._any('HEAD', 'HEAD~')}"
@@ -260,7 +264,7 @@ class Operations:
         return f"git rm -qrf {self._remove(self._any(self._file(), self._file(), self._folder()))}"
 
     def tag(self):
-        return f"git tag {self._any('-f', '-f -m note', '-d')} {self._any('v1', 'v2')}"
+        return f"git tag {self._any('-f', '-f', '-f -m note', '-f -m note', '-d')} {self._any('v1', 'v2')}"
 
     def gc(self):
         return self._any("git gc -q --prune=now", "git gc -q", "git pack-refs --all")
