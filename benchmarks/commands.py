@@ -1,6 +1,6 @@
 """Every command on a small, a usual and a tenfold store, to show what grows faster than its job.
 
-Run from the checkout, with minio on PATH and Docker running: python -m benchmarks.commands
+Run as root, with minio on PATH: scripts/with-engine python -m benchmarks.commands
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """What a running daemon costs, and how soon it stores a write: alone, among many, and beside a flood.
 
-Run from the checkout as root, with minio on PATH: python -m benchmarks.daemon
+Run as root, with minio on PATH: scripts/with-engine python -m benchmarks.daemon
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """How long the daemon delays an exit, how short a life it still catches, and its lag through exec.
 
-Run as root from the checkout, with Docker, and minio on PATH: python -m benchmarks.exit_delay
+Run as root, with minio on PATH: scripts/with-engine python -m benchmarks.exit_delay
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """agentstated beside restic, rclone and tar with zstd, on one MinIO, near and far.
 
-Run from the checkout as root, with minio, restic, rclone and zstd on PATH: python -m benchmarks.peers
+Run as root, with minio, restic, rclone and zstd on PATH: scripts/with-engine python -m benchmarks.peers
 """
 
 import argparse

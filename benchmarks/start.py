@@ -1,6 +1,6 @@
 """How long the restore of a typical session delays a container's start, from a store that is far away.
 
-Run from the checkout as root, with minio on PATH: python -m benchmarks.start
+Run as root, with minio on PATH: scripts/with-engine python -m benchmarks.start
 """
 
 import argparse

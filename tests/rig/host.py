@@ -29,7 +29,7 @@ class Host:
         self.folder.chmod(0o755)
         self.home = self.folder / "home"
         self._cgroup = _own_cgroup() / self.folder.name
-        wanted = [sys.base_prefix, sys.prefix, PROJECT, *sys.path] if for_user else []
+        wanted = [sys.base_prefix, sys.prefix, PROJECT / "agentstated", *sys.path] if for_user else []
         readable = sorted({os.path.realpath(path) for path in wanted if os.path.isdir(path)})
         self._supervisor = subprocess.Popen(
             [
@@ -160,16 +160,16 @@ def _make_reachable(folders):
 
     On this host alone, such a folder is replaced by an open one that holds nothing but what was asked for.
     """
-    handles = {folder: os.open(folder, os.O_PATH) for folder in folders}
-    for folder in folders:
-        closed = [
-            up for up in reversed(folder.parents) if up.exists() and not up.stat().st_mode & stat.S_IXOTH
-        ]
-        if closed:
-            _mount(closed[0], "--types=tmpfs", "--options=mode=755", "tmpfs")
+    handles = {folder: os.open(folder, os.O_PATH) for folder in folders if not _is_closed(folder)}
     for folder, handle in handles.items():
+        if closed := next(filter(_is_closed, reversed(folder.parents)), None):
+            _mount(closed, "--types=tmpfs", "--options=mode=755", "tmpfs")
         if not folder.exists():
             _mount(_made(folder), "--no-canonicalize", "--bind", f"/proc/{os.getpid()}/fd/{handle}")
+
+
+def _is_closed(folder):
+    return folder.exists() and not folder.stat().st_mode & stat.S_IXOTH
 
 
 def _made(folder):

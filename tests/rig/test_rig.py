@@ -1,10 +1,17 @@
 """The rig does what other tests take for granted."""
 
 import json
+import os
+import select
+import sys
+import textwrap
 
 import pytest
 
+from tests.rig.host import PROJECT
 from tests.rig.model import tool
+from tests.rig.processes import Background
+from tests.rig.tools import require_engine
 
 
 def test_the_real_cli_plays_a_script_and_resumes(containers, model):
@@ -45,3 +52,25 @@ def test_a_private_engine_keeps_its_containers_across_a_restart(private_engine):
     engine.restart()
 
     assert box.start().read("/tmp/kept") == b"yes"
+
+
+def test_a_private_engine_goes_with_its_containers_when_its_owner_is_killed(busybox, tmp_path, until):
+    require_engine("docker")
+    script = """
+        import signal
+        from tests.rig.containers import Containers
+        from tests.rig.engine import PrivateEngine
+
+        engine = PrivateEngine().start()
+        print(engine.folder, Containers(host=engine.host).run(image="bare").pid, flush=True)
+        signal.pause()
+    """
+    owner = Background([sys.executable, "-c", textwrap.dedent(script)], tmp_path / "log", cwd=PROJECT)
+    folder, pid = owner.wait_until(owner.log).log().split()
+    process = os.pidfd_open(int(pid))
+
+    owner.kill()
+
+    until(lambda: not os.path.exists(folder))
+    assert select.select([process], [], [], 0)[0] == [process]
+    os.close(process)
