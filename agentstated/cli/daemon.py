@@ -15,7 +15,9 @@ from agentstated.settings import Settings
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("--wait-for-engine", action="store_true", help="wait for Docker if it is not up yet")
+    parser.add_argument(
+        "--wait-for-engine", action="store_true", help="wait for the engine if it is not up yet"
+    )
 
 
 def run(args: Namespace, settings: Settings) -> int:

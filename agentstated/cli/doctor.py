@@ -1,8 +1,8 @@
-"""Check the keys, the store, the disks, inotify, the daemon, Docker, and the access to each container.
+"""Check the keys, the store, the disks, inotify, the daemon, the engine, and the access to each container.
 
 It writes, reads and deletes one small object in the store, and runs nothing in any container.
 It exits with 0 if nothing failed, warnings or not, and otherwise with the first failure's code:
-5 for the store or a disk, 6 for Docker, 8 for a private key, 2 for a public one, 1 for the daemon.
+5 for the store or a disk, 6 for the engine, 8 for a private key, 2 for a public one, 1 for the daemon.
 
 examples:
   agentstated doctor

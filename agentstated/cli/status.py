@@ -13,6 +13,7 @@ from argparse import ArgumentParser, Namespace
 from agentstated import config
 from agentstated.cli import terminal
 from agentstated.daemon import control
+from agentstated.daemon.status import Status, StatusRequest
 from agentstated.daemon.systemd import SERVICE_DIR
 from agentstated.errors import Exit, NoDaemonError
 from agentstated.settings import Settings
@@ -29,13 +30,13 @@ def run(args: Namespace, settings: Settings) -> int:
         terminal.print_json(report)
     else:
         _print(report)
-    return Exit.OK if report["ready"] and report["healthy"] else Exit.FAILED
+    return Exit.OK if report.ready and report.healthy else Exit.FAILED
 
 
-def _ask(settings: Settings) -> control.Message:
+def _ask(settings: Settings) -> Status:
     """With no daemon in the user's own default place, the system service is the one that is meant."""
     try:
-        return control.ask(settings.state_dir, {"ask": "status"})
+        return control.ask_for(Status, settings.state_dir, StatusRequest())
     except NoDaemonError:
         places = {name: value for name, value in os.environ.items() if name in ("HOME", "XDG_STATE_HOME")}
         if (
@@ -43,49 +44,45 @@ def _ask(settings: Settings) -> control.Message:
             or settings.state_dir != config.load(os.devnull, env=places).state_dir
         ):
             raise
-    return control.ask(f"{SERVICE_DIR}/state", {"ask": "status"})
+    return control.ask_for(Status, f"{SERVICE_DIR}/state", StatusRequest())
 
 
-def _print(report: control.Message) -> None:
-    spool, containers = report["spool"], report["containers"]
-    if not report["healthy"]:
+def _print(report: Status) -> None:
+    spool, containers = report.spool, report.containers
+    if not report.healthy:
         state = terminal.paint("unhealthy", "red")
     else:
-        state = (
-            terminal.paint("healthy", "green") if report["ready"] else terminal.paint("starting", "yellow")
-        )
-    backlog = (
-        f"{format_size(spool['size'])} in {spool['objects']} objects, for {format_duration(spool['lag'])}"
-    )
-    print(f"daemon   {state} (pid {report['pid']})")
-    print(f"store    {terminal.safe(report['store'])}")
-    print(f"backlog  {backlog if spool['objects'] else 'none'}")
-    for label, lines in (("problem", report["problems"]), ("notice", report["notices"])):
+        state = terminal.paint("healthy", "green") if report.ready else terminal.paint("starting", "yellow")
+    backlog = f"{format_size(spool.size)} in {spool.objects} objects, for {format_duration(spool.lag)}"
+    print(f"daemon   {state} (pid {report.pid})")
+    print(f"store    {terminal.safe(report.store)}")
+    print(f"backlog  {backlog if spool.objects else 'none'}")
+    for label, lines in (("problem", report.problems), ("notice", report.notices)):
         for line in lines:
             print(f"{label:9}{terminal.safe(line)}")
     rows = [
         (
-            c["name"],
-            c["access"],
-            s["id"],
-            format_duration(s["lag"]),
-            format_size(s["backlog"]),
-            s["lost"] or "",
+            c.name,
+            c.access,
+            s.id,
+            format_duration(s.lag),
+            format_size(s.backlog),
+            s.lost or "",
         )
         for c in containers
-        for s in c["sessions"]
+        for s in c.sessions
     ]
     if rows:
         print()
         terminal.print_table(("CONTAINER", "ACCESS", "SESSION", "LAG", "BACKLOG", "NOT STORED"), rows)
     print()
-    print(f"containers: {len(containers)}, with sessions: {sum(bool(c['sessions']) for c in containers)}")
+    print(f"containers: {len(containers)}, with sessions: {sum(bool(c.sessions) for c in containers)}")
     for container in containers:
-        name = terminal.safe(container["name"])
-        if container["left_alone"]:
+        name = terminal.safe(container.name)
+        if container.left_alone:
             print(
-                f"{name}: left alone {container['left_alone']} sessions that ran elsewhere; "
+                f"{name}: left alone {container.left_alone} sessions that ran elsewhere; "
                 "`sync --claude-dir` imports them"
             )
-        if container["exposure"]:
-            print(terminal.paint(f"{name} is exposed: {terminal.safe(container['exposure'])}", "yellow"))
+        if container.exposure:
+            print(terminal.paint(f"{name} is exposed: {terminal.safe(container.exposure)}", "yellow"))

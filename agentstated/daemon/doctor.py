@@ -2,9 +2,11 @@
 
 import os
 import shutil
+from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
+from stat import S_ISLNK
 from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
@@ -13,13 +15,15 @@ from agentstated import config
 from agentstated.archive import names
 from agentstated.archive.codec import Codec
 from agentstated.daemon import control
-from agentstated.errors import EngineError, Error, Exit, NotFoundError, StoreError
+from agentstated.daemon.status import ContainerStatus, Status, StatusRequest
+from agentstated.errors import EngineError, Error, Exit, NotFoundError, RemovedError, StoreError
 from agentstated.settings import Settings
 from agentstated.stores.factory import open_store
 from agentstated.stores.store import Store
 from agentstated.units import format_size
 
 if TYPE_CHECKING:
+    from agentstated.runtimes.access import Access
     from agentstated.runtimes.base import Runtime
     from agentstated.runtimes.container import Container
 
@@ -28,6 +32,7 @@ INOTIFY = Path("/proc/sys/fs/inotify")
 _INOTIFY_LEAST = {"max_user_watches": 65_536, "max_user_instances": 128, "max_queued_events": 16_384}
 # `prune` clears this folder, so a probe that could not be deleted does not stay for ever.
 _PROBES = "clock/"
+_STATE_PATHS = 2000
 
 
 class Check(Struct, frozen=True):
@@ -57,11 +62,11 @@ def of_host(settings: Settings) -> Iterator[Check]:
     yield _inotify()
     followed = {}
     try:
-        report = control.ask(settings.state_dir, {"ask": "status"})
+        report = control.ask_for(Status, settings.state_dir, StatusRequest())
     except Error as error:
         yield Check("daemon", "warning", str(error))
     else:
-        followed = {container["id"]: container for container in report["containers"]}
+        followed = {container.id: container for container in report.containers}
         yield _daemon(report, settings)
     try:
         yield from _engine(settings, followed)
@@ -131,57 +136,75 @@ def _inotify() -> Check:
     return Check("inotify", "ok", found)
 
 
-def _daemon(report: control.Message, settings: Settings) -> Check:
-    if report["problems"]:
-        return Check("daemon", "failed", "; ".join(report["problems"]), Exit.FAILED)
-    if report["store"] != settings.store.rstrip("/"):
-        return Check("daemon", "warning", f"it uses another store; check that with --store {report['store']}")
-    return Check("daemon", "ok", f"{'healthy' if report['ready'] else 'starting'} (pid {report['pid']})")
+def _daemon(report: Status, settings: Settings) -> Check:
+    if report.problems:
+        return Check("daemon", "failed", "; ".join(report.problems), Exit.FAILED)
+    if report.store != settings.store.rstrip("/"):
+        return Check("daemon", "warning", f"it uses another store; check that with --store {report.store}")
+    return Check("daemon", "ok", f"{'healthy' if report.ready else 'starting'} (pid {report.pid})")
 
 
-def _engine(settings: Settings, followed: dict[str, control.Message]) -> Iterator[Check]:
-    from agentstated.daemon.worker import is_wanted
+def _engine(settings: Settings, followed: dict[str, ContainerStatus]) -> Iterator[Check]:
+    from agentstated.runtimes import labels
     from agentstated.runtimes.factory import open_runtime
 
-    with closing(open_runtime(config.host_id(settings))) as engine:
-        states = engine.containers(settings.only_label)
+    with closing(open_runtime(config.host_id(settings), state_dir=settings.state_dir)) as runtime:
+        states = runtime.containers(settings.only_label)
         live = [container for container, state in states.items() if state in ("running", "paused")]
-        yield Check("engine", "ok", f"Docker {engine.version()}; running containers: {len(live)}")
+        found = f"{runtime.name} {runtime.version()}; running containers: {len(live)}"
+        missing = runtime.exit_delay and runtime.exit_delay.missing()
+        yield Check("engine", "warning", f"{found}; {missing}") if missing else Check("engine", "ok", found)
         for reference in live:
             try:
-                container = engine.inspect(reference)
+                container = runtime.inspect(reference)
                 name = f"container {container.name}"
                 if known := followed.get(container.id):
                     # The daemon may have privileges that we lack.
-                    yield _access(name, known["access"], known["reason"], known["exposure"])
-                elif is_wanted(container, settings):
-                    yield _try_access(name, engine, container, settings)
+                    yield _access(name, known.access, known.reason, known.exposure)
+                elif labels.is_enabled(container.labels, opt_in=settings.opt_in):
+                    yield _try_access(name, runtime, container, settings)
                 else:
                     yield Check(name, "ok", "left alone, by its agentstated.enable label or by opt_in")
-            except NotFoundError:
+            except (NotFoundError, RemovedError):
                 continue
 
 
-def _try_access(name: str, engine: "Runtime", container: "Container", settings: Settings) -> Check:
-    """Exec access would run a shell in the container, so it is only ever inferred."""
-    reason = "the access setting is exec"
-    if settings.access != "exec":
+def _try_access(name: str, runtime: "Runtime", container: "Container", settings: Settings) -> Check:
+    """Nothing is run in the container, since only `Access.found_state` allows that."""
+    try:
+        with runtime.attach(container, settings.access) as access:
+            if access.cheap_listing and (unreadable := next(_unreadable_state(access), None)):
+                return Check(name, "failed", f"{unreadable}; run as root, or set access to exec", Exit.ENGINE)
+            return _access(name, access.way, access.reason, access.exposure)
+    except RemovedError:
+        raise
+    except EngineError as error:
+        return _failed(name, error)
+
+
+def _unreadable_state(access: "Access") -> Iterator[str]:
+    """Try the folders in which the container's processes would have an agent keep its state."""
+    from agentstated.agents.registry import AGENTS
+
+    fs = access.filesystem
+    places = [(process.env, process.cwd or "/") for process in fs.processes()]
+    places.append((access.container.env, access.container.workdir))
+    tops = {next(agent.state_folders(env, cwd), None) for agent in AGENTS for env, cwd in places}
+    queue = deque(filter(None, tops))
+    for _ in range(_STATE_PATHS):
+        if not queue:
+            return
+        path = queue.popleft()
         try:
-            with engine.attach(container, "direct") as access:
-                return _access(name, access.way, access.reason, access.exposure)
-        except EngineError as error:
-            if settings.access == "direct":
-                return _failed(name, error)
-            reason = str(error).partition("; ")[0]
-    exposure = None
-    if container.auto_remove or any(mount.type == "tmpfs" and mount.writable for mount in container.mounts):
-        exposure = (
-            "with --rm or a tmpfs, its last second of writes may be lost; "
-            "use direct access, which needs root on the Docker host"
-        )
-    return _access(name, "exec", reason, exposure)
+            if (entries := fs.scan(fs.resolve(path) if path in tops else path)) is None:
+                fs.read_if_there(path, 1)
+            queue += (
+                f"{path}/{entry}" for entry, found in (entries or {}).items() if not S_ISLNK(found.mode)
+            )
+        except OSError as error:
+            yield f"cannot read the agent's state in {path}: {error.strerror}"
 
 
 def _access(name: str, way: str, reason: str, exposure: str | None) -> Check:
     found = f"{way} access ({reason})"
-    return Check(name, "warning", f"{found}; {exposure}") if exposure else Check(name, "ok", found)
+    return Check(name, "warning", f"{found}; exposed: {exposure}") if exposure else Check(name, "ok", found)

@@ -18,8 +18,8 @@ _FIRST_ANSWER = 5.0
 _PROBE_EVERY = 2.0
 
 
-def probe(pipeline: Destination, store: Store) -> Future[object]:
-    return pipeline.background(lambda: list(hints.recent(store, limit=1)))
+def probe(destination: Destination, store: Store) -> Future[object]:
+    return destination.background(lambda: list(hints.recent(store, limit=1)))
 
 
 def first_answer(asked: Future[object]) -> None:
@@ -31,11 +31,11 @@ def first_answer(asked: Future[object]) -> None:
 
 
 class Maintenance:
-    def __init__(self, pipeline: Destination) -> None:
-        self._pipeline = pipeline
+    def __init__(self, destination: Destination) -> None:
+        self._destination = destination
         # It exists once the store has answered, and is touched at each prune.
-        self._stamp = directory.for_store(pipeline.settings.state_dir, "stores", pipeline.store.url)
-        self._probe: Future[object] | None = probe(pipeline, pipeline.store)
+        self._stamp = directory.for_store(destination.settings.state_dir, "stores", destination.store.url)
+        self._probe: Future[object] | None = probe(destination, destination.store)
         self._probed = time.monotonic()
         self._pruning: Future[None] | None = None
         self.store_error: str | None = None
@@ -57,26 +57,29 @@ class Maintenance:
             if not error:
                 self._probe = None
             elif time.monotonic() - self._probed >= _PROBE_EVERY:
-                self._probe, self._probed = probe(self._pipeline, self._pipeline.store), time.monotonic()
+                self._probe, self._probed = (
+                    probe(self._destination, self._destination.store),
+                    time.monotonic(),
+                )
         if self._probe or (self._pruning and not self._pruning.done()):
             return
-        every = self._pipeline.settings.retention.prune_every
+        every = self._destination.settings.retention.prune_every
         with contextlib.suppress(OSError):
             if not self._stamp.exists():
                 directory.make_private(self._stamp.parent)
                 self._stamp.touch(0o600)
             elif every and abs(time.time() - self._stamp.stat().st_mtime) >= every:
                 self._stamp.touch()
-                self._pruning = self._pipeline.background(self._prune)
+                self._pruning = self._destination.background(self._prune)
 
     def _prune(self) -> None:
         from agentstated.archive.maintenance.pruning import prune
 
-        pipeline = self._pipeline
-        archive, settings = Archive(pipeline.store, pipeline.codec), pipeline.settings
-        spooled = overlay.SpooledStore(pipeline.store, settings.state_dir).holds
+        destination = self._destination
+        archive, settings = Archive(destination.store, destination.codec), destination.settings
+        spooled = overlay.SpooledStore(destination.store, settings.state_dir).holds
         try:
-            done = prune(archive, settings.retention, pipeline.host, spooled=spooled)
+            done = prune(archive, settings.retention, destination.host, spooled=spooled)
         except Exception as error:
             # A store that denies deletes still captures.
             self.prune_error = f"the last prune failed: {error}"

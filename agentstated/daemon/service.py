@@ -8,24 +8,25 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
-import msgspec
 from msgspec.structs import replace
 
 from agentstated import logs
 from agentstated.agents.registry import is_agent_process
 from agentstated.archive.codec import Codec
-from agentstated.capture.options import CaptureOptions
-from agentstated.daemon import control, status, systemd
-from agentstated.daemon.control import Message
+from agentstated.daemon import control, health, systemd
 from agentstated.daemon.maintenance import Maintenance, first_answer, probe
+from agentstated.daemon.status import Status, StatusRequest
 from agentstated.daemon.supervisor import Supervisor
 from agentstated.errors import Error, Exit, RefusedError, StoreError, UsageError
+from agentstated.jobs.requests import Answer, Flush, Settle, Sync
 from agentstated.logs import log
+from agentstated.runtimes.base import Reach
 from agentstated.runtimes.factory import open_runtime
-from agentstated.settings import MINUTE, Settings
+from agentstated.settings import Settings
 from agentstated.spool.destination import Destination
 from agentstated.state import directory
 from agentstated.stores.factory import open_store
@@ -35,12 +36,12 @@ _TICK = 1.0
 # Docker may be waiting for our readiness before it starts, so we cannot wait long for its answer.
 _ENGINE_GRACE = 1.0
 _ADOPT_EVERY = 10.0
-# No step of capture, and no attempt at an upload, takes this long unless it is stuck.
-_STUCK = 5 * MINUTE
+
+_Request = StatusRequest | Sync | Settle | Flush
 
 
 class Restart(Exception):
-    """The new settings need a new process."""
+    """The program must start afresh, under the same pid."""
 
 
 class Service:
@@ -64,16 +65,16 @@ class Service:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         logs.configure(self._settings.log_level)
         self._take_state_dir()
-        with Destination(self._settings) as self._pipeline:
-            self._chores = Maintenance(self._pipeline)
-            engine = None
-            if not self._wait_for_engine:
-                engine = open_runtime(self._pipeline.host, is_agent_process)
-                engine.version()
-            self._chores.check_store()
+        with Destination(self._settings) as self._destination:
+            self._maintenance = Maintenance(self._destination)
+            connect = partial(
+                open_runtime, self._destination.host, is_agent_process, self._settings.state_dir
+            )
+            runtime = None if self._wait_for_engine else connect()
+            self._maintenance.check_store()
             self._serve_metrics(self._settings)
-            self._fleet = Supervisor(self._pipeline, engine)
-            self._server = control.Server(self._settings.state_dir, self._handle)
+            self._supervisor = Supervisor(self._destination, lambda: runtime or connect())
+            self._server = self._listen()
             self._started.set()
             try:
                 self._serve()
@@ -107,25 +108,27 @@ class Service:
         began = adopted = time.monotonic()
         while True:
             waited = self._wait_for_engine and time.monotonic() - began >= _ENGINE_GRACE
-            if not announced and (self._fleet.ready or waited):
+            if not announced and (self._supervisor.ready or waited):
                 announced = True
-                log().info("ready", store=self._pipeline.store.url, state_dir=self._settings.state_dir)
+                log().info("ready", store=self._destination.store.url, state_dir=self._settings.state_dir)
                 systemd.notify("READY=1")
             with contextlib.suppress(Empty):
                 if self._signals.get(timeout=_TICK if announced else 0.02) != signal.SIGHUP:
                     return
                 self._apply_new_settings()
-            self._fleet.tend()
-            self._chores.tend()
+            if self._must_exit_for_engine():
+                return
+            self._supervisor.tend()
+            self._maintenance.tend()
             with contextlib.suppress(OSError):
                 if not self._server.reachable:
                     log().warning("the state directory has been emptied: setting it up again")
                     self._take_state_dir()
                     self._server.close()
-                    self._server = control.Server(self._settings.state_dir, self._handle)
+                    self._server = self._listen()
                 if time.monotonic() - adopted >= _ADOPT_EVERY:
                     adopted = time.monotonic()
-                    self._pipeline.spool.adopt()
+                    self._destination.spool.adopt()
             if announced and not self._stuck():
                 systemd.notify("WATCHDOG=1")
 
@@ -133,7 +136,7 @@ class Service:
         systemd.reloading()
         try:
             new = self._reload()
-            rekeyed = Codec.from_settings(new.encryption).recipients != self._pipeline.codec.recipients
+            rekeyed = Codec.from_settings(new.encryption).recipients != self._destination.codec.recipients
             self._try_out(new)
         except Error as error:
             log().error("keeping the old settings", cause=str(error))
@@ -148,7 +151,7 @@ class Service:
                 log().info("restarting for the new settings")
                 self._restarting = True
                 raise Restart
-            self._settings = self._pipeline.settings = new
+            self._settings = self._destination.settings = new
             logs.configure(new.log_level)
             log.cache_clear()
             log().info("reloaded the settings")
@@ -158,36 +161,38 @@ class Service:
         """Raise what would end a process with these settings, while the old ones still work."""
         old = self._settings
         if (new.store, new.s3) != (old.store, old.s3):
-            first_answer(probe(self._pipeline, open_store(new)))
+            first_answer(probe(self._destination, open_store(new)))
         if new.metrics.port != old.metrics.port:
             self._serve_metrics(new)()
 
     def _stuck(self) -> list[str]:
-        """What a restart could mend. A store that fails is not that, as long as we keep trying it."""
-        now, stuck = time.monotonic(), []
-        if not self._fleet.listener.is_alive():
-            stuck.append("nothing reads Docker's events")
-        for worker in self._fleet.workers:
-            if (follower := worker.follower) and now - (follower.working_since or now) > _STUCK:
-                stuck.append(f"the capture of container {worker.id[:12]} is stuck")
-        if now - self._pipeline.uploader.attempted > _STUCK:
-            with self._pipeline.spool.changed:
-                if any(time.time() - item.since > _STUCK for item in self._pipeline.spool.backlog):
-                    stuck.append("uploads are stuck")
-        return stuck
+        deaf = [] if self._supervisor.listener.is_alive() else ["nothing reads the engine's events"]
+        return deaf + health.stuck(self._destination, self._supervisor.workers)
+
+    def _must_exit_for_engine(self) -> bool:
+        """A rootless engine's files can be read directly only from its user namespace."""
+        reach = self._supervisor.reach
+        if reach is Reach.AFTER_EXEC:
+            log().info("restarting to join the engine's user namespace")
+            self._restarting = True
+            raise Restart
+        if reach is Reach.FROM_A_NEW_PROCESS and systemd.is_supervising():
+            log().info("exiting, for systemd to start a process that joins the engine's new user namespace")
+            self._restarting = True
+        return self._restarting
 
     def _shut_down(self) -> bool:
         if not self._restarting:
             systemd.notify("STOPPING=1")
         deadline = time.monotonic() + self._settings.shutdown_deadline
-        self._fleet.stop(deadline - self._settings.shutdown_deadline / 4)
+        self._supervisor.stop(deadline - self._settings.shutdown_deadline / 4)
         try:
             # No container is watched meanwhile, so a restart leaves the backlog to the next process.
-            self._pipeline.uploader.flush(0 if self._restarting else deadline, patience=3)
+            self._destination.uploader.flush(0 if self._restarting else deadline, patience=3)
         except StoreError as error:
             log().warning(
                 "stopping with a backlog; the next start sends it",
-                size=self._pipeline.spool.backlog.size,
+                size=self._destination.spool.size,
                 cause=str(error),
             )
             return False
@@ -196,48 +201,57 @@ class Service:
         log().info("stopped, with everything stored")
         return True
 
-    def report(self) -> status.Status:
+    def report(self) -> Status:
         self._started.wait()
-        fleet, chores = self._fleet, self._chores
-        spool, containers, problems = status.spool_and_containers(self._pipeline, fleet.workers)
-        problems = list(
-            dict.fromkeys(filter(None, (fleet.engine_error, chores.store_error, *problems, *self._stuck())))
-        )
-        notices = [
-            *(fleet.arrivals.notices if fleet.arrivals else ()),
-            *filter(None, (chores.prune_error, self._refused)),
+        supervisor, maintenance, spool = self._supervisor, self._maintenance, self._destination.spool
+        waiting = spool.waiting()
+        backlog = health.of_spool(self._destination, waiting)
+        containers, of_containers = health.of_containers(supervisor.workers, waiting)
+        problems = [
+            supervisor.problem,
+            maintenance.store_error,
+            backlog.cause,
+            spool.trouble,
+            *of_containers,
+            *self._stuck(),
         ]
-        return status.Status(
-            fleet.ready,
-            not problems,
-            problems,
-            notices,
-            os.getpid(),
-            self._pipeline.store.url,
-            spool,
-            containers,
+        notices = [*supervisor.notices, maintenance.prune_error, self._refused]
+        if damaged := spool.damaged():
+            notices.append(
+                f"{damaged} spooled objects were damaged, and are set aside in {spool.root / 'damaged'}"
+            )
+        if supervisor.reach is Reach.FROM_A_NEW_PROCESS:
+            notices.append(
+                "the rootless engine has restarted: restart the daemon to give it direct access again"
+            )
+        return Status(
+            ready=supervisor.ready,
+            healthy=not any(problems),
+            problems=list(dict.fromkeys(filter(None, problems))),
+            notices=list(filter(None, notices)),
+            pid=os.getpid(),
+            store=self._destination.store.url,
+            spool=backlog,
+            containers=containers,
         )
 
-    def _handle(self, request: Message) -> Message:
-        answer: object = {}
-        if request["ask"] == "status":
-            answer = self.report()
-        elif request["store"] != self._pipeline.store.url:
-            pass
-        elif request["ask"] == "sync":
-            if request["recipients"] and request["recipients"] != self._pipeline.codec.recipients:
-                raise UsageError("the daemon that captures this container has other encryption settings")
-            worker = self._fleet.worker(request["container"])
-            options, deadline = (
-                msgspec.convert(request["options"], CaptureOptions),
-                time.monotonic() + request["seconds"],
-            )
-            answer = {"outcome": worker and worker.flush(options, deadline)}
-        elif request["ask"] == "settle":
-            self._fleet.settle(request["workspace"], "", time.monotonic() + request["seconds"])
-        elif request["ask"] == "flush":
-            self._pipeline.uploader.flush(
-                time.monotonic() + request["seconds"], request["patience"], sessions=request["sessions"]
-            )
-        message: Message = msgspec.to_builtins(answer)
-        return message
+    def _listen(self) -> control.Server[_Request]:
+        return control.Server(self._settings.state_dir, _Request, self._handle)
+
+    def _handle(self, request: _Request) -> Status | Answer:
+        if isinstance(request, StatusRequest):
+            return self.report()
+        if request.store != self._destination.store.url:
+            return Answer()
+        deadline = time.monotonic() + request.seconds
+        match request:
+            case Sync():
+                if request.recipients and request.recipients != self._destination.codec.recipients:
+                    raise UsageError("the daemon that captures this container has other encryption settings")
+                if worker := self._supervisor.worker(request.container):
+                    return Answer(worker.flush(request.options, deadline))
+            case Settle():
+                self._supervisor.settle(request.workspace, "", deadline)
+            case Flush():
+                self._destination.uploader.flush(deadline, request.patience, sessions=request.sessions)
+        return Answer()

@@ -1,46 +1,54 @@
-"""Keeps one worker for each container. Docker's events are hints: a periodic listing is the truth."""
+"""Keeps one worker for each container. The engine's events are hints: a periodic listing is the truth."""
 
-import ctypes
 import gc
 import signal
 import threading
 import time
-from contextlib import closing, suppress
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
 
 from agentstated import heap
-from agentstated.agents.registry import is_agent_process
 from agentstated.capture.options import CaptureOptions
 from agentstated.daemon.start_restore import StartRestorer
-from agentstated.daemon.worker import Worker
+from agentstated.daemon.worker import Phase, Worker
 from agentstated.errors import Error
 from agentstated.logs import log
-from agentstated.runtimes.base import Runtime
+from agentstated.runtimes.base import Reach, Runtime
 from agentstated.runtimes.events import Event, EventKind, Events
-from agentstated.runtimes.factory import open_runtime
 from agentstated.spool.destination import Destination
 from agentstated.state import ledger
 
 _RECONNECT = 0.25
-_COMPARE_EVERY = 15.0
+_LIST_EVERY, _RETRY_EVERY = 15.0, 2.0
 _COLLECT_EVERY = 5.0
 _FREEZE_AND_THAW = (signal.SIGSTOP, signal.SIGCONT)
 
 
+@dataclass(frozen=True)
+class _Engine:
+    runtime: Runtime
+    restorer: StartRestorer
+
+
 class Supervisor:
-    def __init__(self, pipeline: Destination, engine: Runtime | None) -> None:
-        """Without an engine, it waits for one."""
-        self._pipeline, self._engine = pipeline, engine
+    def __init__(self, destination: Destination, open_runtime: Callable[[], Runtime]) -> None:
+        """It calls `open_runtime` until that succeeds."""
+        self._destination, self._open_runtime = destination, open_runtime
         self._workers: dict[str, Worker] = {}
         self._lock = threading.Lock()
         self._stopping = threading.Event()
+        # None until the engine has first answered, and while no events come in.
+        self._engine: _Engine | None = None
         self._events: Events | None = None
-        self._compared = self._collected = 0.0
-        self._littered, self._sent = False, 0
+        # The workers of the containers that ran at the first listing, until each has caught up.
+        self._adopting: list[Worker] | None = None
+        self._events_error: str | None = None
+        self._listing_error: str | None = None
+        self._listed_at = self._collected_at = 0.0
+        self._has_garbage, self._sent = False, 0
         self._spooling = 0, True
-        self._adopted: list[Worker] | None = None
-        self.arrivals: StartRestorer | None = None
-        self.engine_error: str | None = None
-        self.listener = threading.Thread(target=self._listen, name="docker-events", daemon=True)
+        self.listener = threading.Thread(target=self._listen, name="events", daemon=True)
         self.listener.start()
 
     @property
@@ -50,10 +58,22 @@ class Supervisor:
 
     @property
     def ready(self) -> bool:
-        """Events are coming in, and the containers that were running at first are being followed."""
-        if self._adopted:
-            self._adopted = [worker for worker in self._adopted if not worker.caught_up.is_set()]
-        return self._adopted == []
+        """Events have come in, and the containers that were running at first are being captured."""
+        if self._adopting:
+            self._adopting = [worker for worker in self._adopting if not worker.state.phase.is_caught_up]
+        return self._adopting == []
+
+    @property
+    def problem(self) -> str | None:
+        return self._events_error or self._listing_error
+
+    @property
+    def notices(self) -> list[str]:
+        return self._engine.restorer.notices if self._engine else []
+
+    @property
+    def reach(self) -> Reach:
+        return self._engine.runtime.reach() if self._engine and self._events else Reach.BEST
 
     def worker(self, container: str) -> Worker | None:
         return self._workers.get(container)
@@ -61,39 +81,25 @@ class Supervisor:
     def settle(self, workspace: str | None, but: str, deadline: float) -> None:
         """Wait until the spool has all that this host's other containers of a workspace have written."""
         # One that is being restored has written nothing yet, and may itself be waiting here.
-        arriving = self.arrivals.preparing if self.arrivals else ()
+        restoring = self._engine.restorer.preparing if self._engine else ()
         for worker in self.workers:
-            container = worker.container
+            container = worker.state.container
             if worker.id != but and container and workspace in (None, container.workspace.name):
-                worker.flush(CaptureOptions(), deadline, unless_among=arriving)
+                worker.flush(CaptureOptions(), deadline, unless_among=restoring)
 
     def tend(self) -> None:
         """Call this every second or so."""
         self._collect_garbage()
         with self._lock:
-            self._workers = {i: w for i, w in self._workers.items() if w.running or not w.destroyed}
-        troubled = any(worker.problem and not worker.running for worker in self.workers)
-        due = time.monotonic() - self._compared >= (2 if troubled else _COMPARE_EVERY)
+            self._workers = {i: w for i, w in self._workers.items() if w.state.phase is not Phase.GONE}
+        states = [worker.state for worker in self.workers]
+        failed = self._listing_error or any(state.problem and state.phase is Phase.IDLE for state in states)
+        due = time.monotonic() - self._listed_at >= (_RETRY_EVERY if failed else _LIST_EVERY)
         # No event tells that a container which has ended needs another look, after a loss or an outage.
-        spooling = self._pipeline.spool.losses.total(), self._pipeline.uploader.error is None
-        if (due or spooling != self._spooling) and self._events and self._compared:
-            self._compared, self._spooling = time.monotonic(), spooling
-            self._pipeline.background(self._compare)
-
-    def _collect_garbage(self) -> None:
-        """A finished capture is a cycle of old objects, which Python by itself may not look at for months."""
-        for worker in self.workers:
-            if worker.littered and not worker.running:
-                worker.littered, self._littered = False, True
-        sent = self._pipeline.uploader.objects_sent
-        if (self._littered or sent != self._sent) and time.monotonic() - self._collected >= _COLLECT_EVERY:
-            if self._littered:
-                gc.collect()
-            heap.trim()
-            self._littered, self._sent, self._collected = False, sent, time.monotonic()
-            # glibc keeps what each thread has freed. Other C libraries have neither the habit nor the call.
-            with suppress(AttributeError):
-                ctypes.CDLL(None).malloc_trim(0)
+        spooling = self._destination.spool.losses.total(), self._destination.uploader.error is None
+        if (due or spooling != self._spooling) and self._events and (engine := self._engine):
+            self._listed_at, self._spooling = time.monotonic(), spooling
+            self._destination.background(lambda: self._compare_again(engine))
 
     def stop(self, deadline: float) -> None:
         self._stopping.set()
@@ -102,78 +108,108 @@ class Supervisor:
         workers = self.workers
         for worker in workers:
             worker.stop(deadline)
-        while any(worker.running for worker in workers) and time.monotonic() < deadline + 0.5:
-            time.sleep(0.005)
-        if self.arrivals:
-            self.arrivals.close()
+        for worker in workers:
+            worker.join(deadline + 0.5)
+        if self._engine:
+            self._engine.restorer.close()
+
+    def _collect_garbage(self) -> None:
+        """A finished capture is a cycle of old objects, which Python by itself may not look at for months."""
+        sent, now = self._destination.uploader.objects_sent, time.monotonic()
+        if (self._has_garbage or sent != self._sent) and now - self._collected_at >= _COLLECT_EVERY:
+            if self._has_garbage:
+                self._has_garbage = False
+                gc.collect()
+            heap.trim()
+            self._sent, self._collected_at = sent, now
+
+    def _note_garbage(self) -> None:
+        self._has_garbage = True
 
     def _listen(self) -> None:
         while not self._stopping.is_set():
             try:
-                engine = self._engine = self._engine or open_runtime(self._pipeline.host, is_agent_process)
-                self.arrivals = self.arrivals or StartRestorer(self._pipeline, engine, self.settle)
-                with closing(engine.events(self._pipeline.settings.only_label)) as events:
-                    self._events = events
-                    running = self._compare()
-                    self._adopted = running if self._adopted is None else self._adopted
-                    if self.engine_error:
-                        log().info("connected to Docker")
-                    self.engine_error = None
-                    for event in events:
-                        self._dispatch(event)
+                if self._engine is None:
+                    runtime = self._open_runtime()
+                    self._engine = _Engine(runtime, StartRestorer(self._destination, runtime, self.settle))
+                self._follow_events(self._engine)
             except Exception as error:
-                if self.engine_error != str(error):
+                if self._events_error != str(error):
                     log().warning(
-                        "waiting for Docker", cause=str(error), exc_info=not isinstance(error, Error)
+                        "waiting for the engine", cause=str(error), exc_info=not isinstance(error, Error)
                     )
-                self.engine_error, self._events = str(error), None
+                self._events_error, self._events = str(error), None
                 self._stopping.wait(_RECONNECT)
 
-    def _dispatch(self, event: Event) -> None:
-        assert self.arrivals
-        self.arrivals.notice(event)
-        if event.kind in (EventKind.CREATING, EventKind.DISMISSED):
-            return
-        worker = self._worker(event.id)
-        if event.signal not in _FREEZE_AND_THAW:
-            worker.notify(event.kind)
-        if event.kind in (EventKind.CREATED, EventKind.STARTED, EventKind.REMOVED) or (
-            event.kind is EventKind.EXITED and not worker.follower
-        ):
-            worker.poke()
+    def _follow_events(self, engine: _Engine) -> None:
+        with closing(engine.runtime.events(self._destination.settings.only_label)) as events:
+            self._listed_at, self._events = time.monotonic(), events
+            live = self._compare(engine)
+            if self._adopting is None:
+                self._adopting = live
+            if self._events_error:
+                log().info("connected", engine=engine.runtime.name)
+            self._events_error = self._listing_error = None
+            if not self._stopping.is_set():
+                for event in events:
+                    self._dispatch(engine, event)
 
-    def _worker(self, container: str) -> Worker:
-        assert self._engine and self.arrivals
+    def _dispatch(self, engine: _Engine, event: Event) -> None:
+        engine.restorer.notice(event)
+        if (
+            event.kind not in (EventKind.CREATING, EventKind.DISMISSED)
+            and event.signal not in _FREEZE_AND_THAW
+        ):
+            self._worker(engine, event.id).notify(event.kind)
+
+    def _worker(self, engine: _Engine, container: str) -> Worker:
         with self._lock:
             if container not in self._workers:
                 self._workers[container] = Worker(
-                    self._pipeline, self._engine, container, self.arrivals.prepare
+                    self._destination, engine.runtime, container, engine.restorer.prepare, self._note_garbage
                 )
             return self._workers[container]
 
-    def _compare(self) -> list[Worker]:
-        """Catch up with whatever happened without an event. Returns the workers of running containers."""
-        assert self._engine
-        self._compared = time.monotonic()
-        before = {worker.id for worker in self.workers}
-        states = self._engine.containers(self._pipeline.settings.only_label)
-        if self.arrivals:
-            self.arrivals.compare(states)
-        for ledgers in ledger.every(self._pipeline.settings):
+    def _compare_again(self, engine: _Engine) -> None:
+        try:
+            self._compare(engine)
+            self._listing_error = None
+        except Exception as error:
+            problem = f"cannot list the containers, so a missed start would go unnoticed: {error}"
+            if problem != self._listing_error:
+                log().warning(
+                    "cannot list containers", cause=str(error), exc_info=not isinstance(error, Error)
+                )
+            self._listing_error = problem
+
+    def _compare(self, engine: _Engine) -> list[Worker]:
+        """Catch up with whatever happened without an event. Returns the workers of live containers."""
+        known = {worker.id for worker in self.workers}
+        states = engine.runtime.containers(self._destination.settings.only_label)
+        engine.restorer.compare(states)
+        for ledgers in ledger.every(self._destination.settings):
             if ledgers.container not in states:
                 if ledgers.following is not None or ledgers.finished is not None:
-                    before.add(ledgers.container)
+                    known.add(ledgers.container)
                 elif ledgers.stale:
                     ledgers.remove()
-        for container in sorted({*states, *before}, key=lambda other: states.get(other) != "running"):
+        for container in sorted({*states, *known}, key=lambda other: states.get(other) != "running"):
             if self._stopping.is_set():
                 break
-            worker, state = self._worker(container), states.get(container)
-            changed = worker.container is None or worker.container.state != state
-            if not worker.running and (changed or not worker.settled or state == "stopped"):
-                worker.poke()
-            elif worker.running and state in ("stopped", None) and changed and container in before:
-                worker.notify(EventKind.EXITED)
+            worker, listed = self._worker(engine, container), states.get(container)
+            phase, seen = worker.state.phase, worker.state.container
+            changed = seen is None or seen.state != listed
+            if not phase.has_thread:
+                # A stopped container may have run again since it was last read.
+                if changed or phase is not Phase.SETTLED or listed == "stopped":
+                    worker.look()
+            elif (
+                changed
+                and listed in ("stopped", None)
+                and container in known
+                and (access := worker.state.access)
+            ):
+                access.notify(EventKind.EXITED)
         return [
-            self._worker(container) for container, state in states.items() if state in ("running", "paused")
+            self._worker(engine, other) for other, state in states.items() if state in ("running", "paused")
         ]

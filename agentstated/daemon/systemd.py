@@ -9,6 +9,11 @@ import time
 SERVICE_DIR = "/var/lib/agentstated"
 
 
+def is_supervising() -> bool:
+    """Our units start the daemon again whenever it exits."""
+    return "NOTIFY_SOCKET" in os.environ
+
+
 def notify(*assignments: str) -> None:
     if address := os.environ.get("NOTIFY_SOCKET"):
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:

@@ -1,11 +1,13 @@
-"""The thread that looks after one container."""
+"""Looks after one container. It has a thread only while there is something to do."""
 
 import os
 import threading
 import time
 from collections.abc import Callable, Collection
-from concurrent.futures import CancelledError
+from concurrent.futures import Future
 from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 
 from agentstated.capture import abandoned
 from agentstated.capture.container import ContainerCapture
@@ -13,230 +15,283 @@ from agentstated.capture.options import CaptureOptions
 from agentstated.capture.result import CaptureResult
 from agentstated.errors import EngineError, Error, NotFoundError, RemovedError
 from agentstated.logs import log
-from agentstated.runtimes import runner_label
+from agentstated.runtimes import labels, runner_label
 from agentstated.runtimes.access import Access
 from agentstated.runtimes.base import Runtime
-from agentstated.runtimes.container import Container
+from agentstated.runtimes.container import Container, short_id
 from agentstated.runtimes.events import EventKind
-from agentstated.settings import Settings
 from agentstated.spool.destination import Destination
 from agentstated.state.ledger import Ledgers
 
-ENABLE_LABEL = "agentstated.enable"
-_NO = ("false", "0", "no", "off")
 _CLAIM_POLL = 0.1
+_RESTORE_POLL = 0.01
 _LAST_UPLOADS = 10.0
 
 # Reading a stopped container is hard work for the engine, and a host may have hundreds.
 _stopped_at_once = threading.Semaphore(2)
 
 
-def is_wanted(container: Container, settings: Settings) -> bool:
-    enable = container.labels.get(ENABLE_LABEL)
-    return not settings.opt_in if enable is None else enable.strip().lower() not in _NO
+class Phase(Enum):
+    # Without a thread: due another look at the next listing, done until an event, and done for good.
+    IDLE = auto()
+    SETTLED = auto()
+    GONE = auto()
+    # It has just been created, and may be about to start.
+    AWAITING_START = auto()
+    ATTACHING = auto()
+    RESTORING = auto()
+    # Another process, such as `sync`, is capturing it.
+    AWAITING_CLAIM = auto()
+    CAPTURING = auto()
+    # Its sessions are closed in the spool. What remains is compaction, or the wait for the store.
+    FINISHING = auto()
+
+    @property
+    def has_thread(self) -> bool:
+        return self not in (Phase.IDLE, Phase.SETTLED, Phase.GONE)
+
+    @property
+    def is_caught_up(self) -> bool:
+        """All that can be known of the container is either in the spool or being captured."""
+        return self not in (Phase.ATTACHING, Phase.RESTORING)
+
+
+@dataclass(frozen=True)
+class WorkerState:
+    """Replaced whole, so that any thread sees parts that belong together."""
+
+    phase: Phase = Phase.IDLE
+    # As the engine last described it.
+    container: Container | None = None
+    access: Access | None = None
+    capture: ContainerCapture | None = None
+    # Why the container is not being captured, though it should be.
+    problem: str | None = None
 
 
 class Worker:
     def __init__(
-        self, pipeline: Destination, engine: Runtime, container: str, prepare: Callable[[Access], None]
+        self,
+        destination: Destination,
+        runtime: Runtime,
+        container: str,
+        restore: Callable[[Access], None],
+        on_capture_end: Callable[[], None] = lambda: None,
     ) -> None:
-        """`prepare` runs once a container is attached, and before it is captured."""
-        self._pipeline, self._engine, self._prepare, self.id = pipeline, engine, prepare, container
-        self._ledgers = Ledgers(pipeline.ledgers, container)
-        self.container: Container | None = None
-        self.access: Access | None = None
-        self.follower: ContainerCapture | None = None
-        # Why the container is not being captured, though it should be.
-        self.problem: str | None = None
-        # There is nothing more to do until Docker reports an event.
-        self.settled = False
-        # Set while all that can be known of the container is either in the spool or being followed.
-        self.caught_up = threading.Event()
-        self._lock = threading.Lock()
-        self._thread: threading.Thread | None = None
-        self._again = self.destroyed = False
-        # A capture has ended, and what it knew is garbage.
-        self.littered = False
+        """`restore` runs once the container is attached, and before it is captured."""
+        self.id = container
+        self.state = WorkerState()
+        self._destination, self._runtime = destination, runtime
+        self._restore, self._on_capture_end = restore, on_capture_end
+        self._ledgers = Ledgers(destination.ledgers, container)
+        self._changed = threading.Condition()
+        self._look_requested = False
         self._stop_by: float | None = None
-        # Set unless the container has just been created, and is about to start.
-        self._begun = threading.Event()
-        self._begun.set()
-        self._ran = False
+        # Cleared from the container's creation until its start.
+        self._no_start_expected = threading.Event()
+        self._no_start_expected.set()
+        self._seen_running = False
 
     @property
-    def running(self) -> bool:
-        return self._thread is not None
+    def name(self) -> str:
+        container = self.state.container
+        return container.name if container else short_id(self.id)
 
-    def poke(self) -> None:
+    def look(self) -> None:
         """Look at the container, now or once the present look is over."""
-        with self._lock:
-            self._again, self.settled = True, False
-            if self._thread is None and self._stop_by is None:
-                self.caught_up.clear()
-                self._thread = threading.Thread(
-                    target=self._run, name=f"container-{self.id[:12]}", daemon=True
-                )
-                self._thread.start()
+        with self._changed:
+            self._look_requested = True
+            if not self.state.phase.has_thread and self._stop_by is None:
+                threading.Thread(target=self._run, name=f"container-{short_id(self.id)}", daemon=True).start()
+                self._enter(Phase.ATTACHING)
 
     def notify(self, kind: EventKind) -> None:
         if kind is EventKind.CREATED:
-            self._begun.clear()
+            self._no_start_expected.clear()
         elif kind in (EventKind.STARTED, EventKind.EXITED, EventKind.REMOVED):
-            self._begun.set()
-        self._ran |= kind in (EventKind.STARTED, EventKind.EXITED)
-        if access := self.access:
-            access.notify(kind)
+            self._no_start_expected.set()
+        if kind in (EventKind.STARTED, EventKind.EXITED):
+            self._seen_running = True
+        state = self.state
+        if state.access:
+            state.access.notify(kind)
+        # A capture reads the container's end by itself.
+        ended_unread = kind is EventKind.EXITED and state.phase is not Phase.CAPTURING
+        if ended_unread or kind in (EventKind.CREATED, EventKind.STARTED, EventKind.REMOVED):
+            self.look()
 
     def stop(self, deadline: float) -> None:
-        with self._lock:
+        """Have it spool what it can by this monotonic time, and look no more."""
+        with self._changed:
             self._stop_by = deadline
-            self._begun.set()
-            if self.follower:
-                self.follower.stop(deadline)
+            self._no_start_expected.set()
+            if self.state.capture:
+                self.state.capture.stop(deadline)
+
+    def join(self, deadline: float) -> bool:
+        """Wait until it has nothing to do. False if that has not happened by this monotonic time."""
+        with self._changed:
+            return self._changed.wait_for(
+                lambda: not self.state.phase.has_thread, deadline - time.monotonic()
+            )
 
     def flush(
         self, options: CaptureOptions, deadline: float, unless_among: Collection[str] = ()
     ) -> CaptureResult | None:
-        """Have everything spooled now. None if this worker is not following, or no longer is."""
-        future = None
-        while self.running and time.monotonic() < deadline and self.id not in unless_among:
-            if future is None and (follower := self.follower):
-                future = follower.request(options)
-            if future is None and self.caught_up.wait(0.002):
-                if self.follower is None:
+        """Have everything spooled now. None if the container is not being captured, or no longer is."""
+        asked: ContainerCapture | None = None
+        answer: Future[CaptureResult] | None = None
+        with self._changed:
+            while (left := deadline - time.monotonic()) > 0 and self.id not in unless_among:
+                phase, capture = self.state.phase, self.state.capture
+                if answer and answer.done() and not answer.cancelled():
+                    return answer.result()
+                if capture is None and phase.is_caught_up:
                     break
-            elif future:
-                try:
-                    return future.result(0.002)
-                except (TimeoutError, CancelledError):
-                    future = future if self.follower is follower and not future.cancelled() else None
+                if capture and capture is not asked:
+                    asked, answer = capture, capture.request(options)
+                    answer.add_done_callback(self._wake_waiters)
+                    continue
+                # Nothing tells us when `unless_among` changes.
+                self._changed.wait(min(left, _RESTORE_POLL) if phase is Phase.RESTORING else left)
         return None
 
-    def _run(self) -> None:
-        while True:
-            with self._lock:
-                if not self._again or self._stop_by is not None:
-                    self._thread = None
-                    return
-                self._again = False
-            try:
-                self._look()
-                self.problem = None
-            except Exception as error:
-                # The next comparison with Docker tries again.
-                if self.problem != str(error):
-                    name = self.container.name if self.container else self.id[:12]
-                    unexpected = not isinstance(error, Error)
-                    log().error("cannot capture", container=name, cause=str(error), exc_info=unexpected)
-                self.problem = str(error) or repr(error)
-            finally:
-                self.access = self.follower = None
-                self.caught_up.set()
+    def _wake_waiters(self, _: object) -> None:
+        with self._changed:
+            self._changed.notify_all()
 
-    def _look(self) -> None:
+    def _enter(self, phase: Phase, access: Access | None = None) -> None:
+        container = access.container if access else self.state.container
+        self._publish(replace(self.state, phase=phase, container=container, access=access, capture=None))
+
+    def _publish(self, state: WorkerState) -> None:
+        with self._changed:
+            self.state = state
+            self._changed.notify_all()
+
+    def _run(self) -> None:
+        resting = Phase.IDLE
+        while True:
+            with self._changed:
+                if not self._look_requested or self._stop_by is not None:
+                    self._enter(resting)
+                    return
+                self._look_requested = False
+                self._enter(Phase.ATTACHING)
+            try:
+                resting, problem = self._look(), None
+            except Exception as error:
+                resting, problem = Phase.IDLE, str(error) or repr(error)
+                if problem != self.state.problem:
+                    unexpected = not isinstance(error, Error)
+                    log().error("cannot capture", container=self.name, cause=problem, exc_info=unexpected)
+            self._publish(replace(self.state, problem=problem))
+
+    def _look(self) -> Phase:
+        """Returns the phase to rest in."""
         try:
             with self._await_start() or nullcontext() as early:
-                self.container = container = early.container if early else self._engine.inspect(self.id)
-                runner = container.labels.get(runner_label.LABEL, "")
-                if runner_label.is_capturing(runner, self._pipeline.settings):
-                    return
-                done = container.state == "stopped" and self._ledgers.finished == container.started_ns
-                if done or container.state == "created" or not is_wanted(container, self._pipeline.settings):
-                    self.settled = not self._again
-                    return
-                if container.state == "stopped" and container.auto_remove:
-                    self._engine.finish_removal(self.id)
-                waits = container.state == "stopped" and not container.auto_remove
-                with _stopped_at_once if waits else nullcontext():
-                    self._capture(container, early)
+                container = early.container if early else self._runtime.inspect(self.id)
+                self._publish(replace(self.state, container=container))
+                if runner_label.is_capturing(
+                    container.labels.get(labels.RUNNER, ""), self._destination.settings
+                ):
+                    return Phase.IDLE
+                stopped = container.state == "stopped"
+                is_read = stopped and self._ledgers.finished == container.started_ns
+                if is_read or container.state == "created" or not self._is_enabled(container):
+                    return Phase.SETTLED
+                if stopped and container.auto_remove:
+                    self._runtime.finish_removal(self.id)
+                with _stopped_at_once if stopped and not container.auto_remove else nullcontext():
+                    return self._attach_and_capture(container, early)
         except (NotFoundError, EngineError) as error:
-            if self._engine.is_removed(self.id):
-                self._bury()
-            elif not isinstance(error, RemovedError):
+            self._enter(Phase.ATTACHING)
+            if self._runtime.is_removed(self.id):
+                self._close_removed()
+                return Phase.GONE
+            if not isinstance(error, RemovedError):
                 raise
+            return Phase.IDLE
+
+    def _is_enabled(self, container: Container) -> bool:
+        return labels.is_enabled(container.labels, opt_in=self._destination.settings.opt_in)
 
     def _await_start(self) -> Access | None:
-        if self._begun.is_set() or not self._engine.early_attach:
+        if self._no_start_expected.is_set() or not (attach := self._runtime.early_attach):
             return None
-        self.caught_up.set()
+        self._enter(Phase.AWAITING_START)
         try:
-            return self._engine.early_attach(self.id, self._pipeline.settings.access, self._begun)
+            return attach(self.id, self._destination.settings.access, self._no_start_expected)
         finally:
-            self._begun.set()
-            self.caught_up.clear()
+            self._no_start_expected.set()
+            self._enter(Phase.ATTACHING)
 
-    def _capture(self, container: Container, early: Access | None) -> None:
-        follower = None
-        with early or self._engine.attach(container, self._pipeline.settings.access) as access:
-            self.access, self.container = access, access.container
-            self._prepare(access)
-            # `sync` may have it for a moment.
+    def _attach_and_capture(self, container: Container, early: Access | None) -> Phase:
+        with early or self._runtime.attach(container, self._destination.settings.access) as access:
+            self._enter(Phase.RESTORING, access)
+            self._restore(access)
             while (claim := self._ledgers.claim()) is None:
-                self.caught_up.set()
+                self._enter(Phase.AWAITING_CLAIM, access)
                 if self._stop_by is not None or access.wait(_CLAIM_POLL).ended:
-                    return
+                    return Phase.IDLE
             try:
-                with self._lock:
-                    self.follower = follower = ContainerCapture(self._pipeline, access, CaptureOptions())
-                    if self._stop_by is not None:
-                        follower.stop(self._stop_by)
-                self.problem = None
-                self.caught_up.set()
-                log().debug("following", container=container.name, access=access.way, reason=access.reason)
-                outcome = follower.follow()
-                self.access = self.follower = None
-                access.close()
-                if self._stop_by is None:
-                    self._report(container, outcome)
-                    follower.compact()
+                self._capture(access)
             finally:
                 os.close(claim)
-                self.littered = True
-        self.settled = self._ledgers.finished == access.container.started_ns and not self._again
+                self._on_capture_end()
+        return Phase.SETTLED if self._ledgers.finished == access.container.started_ns else Phase.IDLE
 
-    def _report(self, container: Container, outcome: CaptureResult) -> None:
-        for session in outcome.sessions:
-            if session.gaps or session.lost:
-                log().warning(
-                    "session closed incomplete",
-                    session=session.id,
-                    container=container.name,
-                    gaps=session.gaps,
-                    lost=len(session.lost),
-                )
-            else:
-                log().info(
-                    "session closed",
-                    session=session.id,
-                    container=container.name,
-                    files=session.files,
-                    size=session.size,
-                )
+    def _capture(self, access: Access) -> None:
+        container, capture = access.container, ContainerCapture(self._destination, access, CaptureOptions())
+        with self._changed:
+            self._publish(WorkerState(Phase.CAPTURING, container, access, capture))
+            if self._stop_by is not None:
+                capture.stop(self._stop_by)
+        log().debug("following", container=container.name, access=access.way, reason=access.reason)
+        result = capture.follow()
+        self._enter(Phase.FINISHING)
+        access.close()
+        if self._stop_by is None:
+            _log_closed(container, result)
+            capture.compact()
 
-    def _bury(self) -> None:
-        """The container no longer exists."""
-        if (claim := self._ledgers.claim()) is not None:
-            try:
-                ledgers, reason = self._ledgers, "the container was removed before its end could be read"
-                wanted = self.container is None or is_wanted(self.container, self._pipeline.settings)
-                unread = wanted and self._ran and ledgers.finished is None
-                if unread and self.container is None:
-                    log().info("a container was removed before it could be looked at", container=self.id[:12])
-                for session in abandoned.close_unread(
-                    self._pipeline, ledgers, ledgers.sessions(), reason, restored=unread
-                ):
-                    log().warning("session closed incomplete", session=session, gaps=[reason])
-                self.caught_up.set()
-                self._release()
-            finally:
-                os.close(claim)
-        self.destroyed = True
+    def _close_removed(self) -> None:
+        """Close the sessions of a container that no longer exists, and then drop its ledgers."""
+        if (claim := self._ledgers.claim()) is None:
+            return
+        try:
+            container, ledgers = self.state.container, self._ledgers
+            enabled = container is None or self._is_enabled(container)
+            unread = enabled and self._seen_running and ledgers.finished is None
+            if unread and container is None:
+                log().info("a container was removed before it could be looked at", container=self.name)
+            reason = "the container was removed before its end could be read"
+            sessions = ledgers.sessions()
+            for session in abandoned.close_unread(
+                self._destination, ledgers, sessions, reason, restored=unread
+            ):
+                log().warning("session closed incomplete", session=session, gaps=[reason])
+            self._seen_running = False
+            self._enter(Phase.FINISHING)
+            self._drop_ledgers_once_stored()
+        finally:
+            os.close(claim)
 
-    def _release(self) -> None:
-        """Ledgers stay while the spool, which may yet be damaged, has their objects. The fleet retries."""
-        uploader, sessions = self._pipeline.uploader, self._ledgers.sessions()
+    def _drop_ledgers_once_stored(self) -> None:
+        """Spooled objects may yet be damaged. The uploader reports a failure, and a listing retries."""
+        uploader, sessions = self._destination.uploader, self._ledgers.sessions()
         with suppress(Error):
             uploader.flush(time.monotonic() + _LAST_UPLOADS, patience=0, sessions=sessions)
             if not self._ledgers.disowned():
                 uploader.forget(sessions)
                 self._ledgers.remove()
+
+
+def _log_closed(container: Container, result: CaptureResult) -> None:
+    for session in result.sessions:
+        logger = log().bind(session=session.id, container=container.name)
+        if session.gaps or session.lost:
+            logger.warning("session closed incomplete", gaps=session.gaps, lost=len(session.lost))
+        else:
+            logger.info("session closed", files=session.files, size=session.size)

@@ -46,6 +46,9 @@ class ExitDelay(Protocol):
     # Why `handles` may give none, and what to do about it.
     advice: str
 
+    def missing(self) -> str | None:
+        """What this host lacks for it to work at all, and the remedy."""
+
     def handles(self, container: str, pid: int) -> list[int]:
         """File descriptors, for the caller to close. The engine waits while one is open."""
 

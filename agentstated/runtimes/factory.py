@@ -7,7 +7,7 @@ from agentstated.errors import EngineError
 from agentstated.runtimes.base import IsAgent, Runtime
 
 
-def open_runtime(host_id: str, is_agent: IsAgent = lambda _: False, state_dir: str | None = None) -> Runtime:
+def open_runtime(host_id: str, is_agent: IsAgent | None = None, state_dir: str | None = None) -> Runtime:
     """Raises `EngineError` if there is none. Whoever captures must pass `is_agent`."""
     from agentstated.runtimes.docker.runtime import DockerRuntime
 

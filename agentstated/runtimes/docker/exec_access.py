@@ -28,7 +28,7 @@ class ExecAccess(Access):
     quiet_period = 2.5
     filesystem: ExecFilesystem
 
-    def __init__(self, api: Api, container: Container, reason: str, is_agent: IsAgent) -> None:
+    def __init__(self, api: Api, container: Container, reason: str, is_agent: IsAgent | None) -> None:
         self.container, self.reason = container, reason
         self.filesystem = ExecFilesystem(api, container)
         self._api, self._is_agent = api, is_agent
@@ -141,7 +141,7 @@ class ExecAccess(Access):
 
     def _look_for_agent(self) -> None:
         """Its process stands for state that the archive calls cannot find: on a tmpfs, or somewhere odd."""
-        if self._has_state or self._ended:
+        if self._has_state or self._ended or not self._is_agent:
             return
         if any(self._is_agent(process.argv) for process in self.filesystem.processes()):
             self.found_state()

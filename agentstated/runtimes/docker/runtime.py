@@ -45,9 +45,7 @@ REFERENCE = re.compile(r"/?[A-Za-z0-9][\w.-]*", re.ASCII)
 
 
 class DockerRuntime:
-    def __init__(
-        self, host_id: str, is_agent: IsAgent = lambda _: False, state_dir: str | None = None
-    ) -> None:
+    def __init__(self, host_id: str, is_agent: IsAgent | None = None, state_dir: str | None = None) -> None:
         self.host_id, self._is_agent = host_id, is_agent
         self._api = Api()
         self._table = ProcessTable()

@@ -67,7 +67,6 @@ class ContainerFilesystem(LocalFilesystem):
 
 class DirectAccess(Access):
     way = "direct"
-    reason = "its files can be reached through /proc"
     filesystem: ContainerFilesystem
 
     def __init__(
@@ -96,6 +95,9 @@ class DirectAccess(Access):
             self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
             stack.callback(os.close, self._wakeup)
             self._resources = stack.pop_all()
+        self.reason = "its files can be reached through /proc"
+        if not first.mount.has_layers(container.layers):
+            self.reason += "; its image's layers cannot, so the engine is asked for them, which is slower"
         self.exposure = None
         if container.auto_remove and not self._hold.possible and loses_files_on_removal(container):
             advice = first.exit_delay.advice if first.exit_delay else "drop --rm"

@@ -24,6 +24,7 @@ from agentstated.runtimes.procfs.process_table import conmon_options, parent_of
 MAX_HOLD = 10.0
 HOOK = "agentstated.json"
 DEFAULT_HOOKS = "/usr/share/containers/oci/hooks.d"
+USER_HOOKS = "agentstated/hooks.d"
 
 
 def readable(fds: list[int], timeout: float | None) -> list[int]:
@@ -62,6 +63,9 @@ class OutputStreams:
 
     advice = "its output stream cannot be held; use `agentstated run`, or drop --rm"
 
+    def missing(self) -> None:
+        pass
+
     def handles(self, container: str, pid: int) -> list[int]:
         links = [shim_stream(container, pid)]
         with suppress(OSError):
@@ -91,6 +95,12 @@ class PoststopHook:
         "Podman did not have the agentstated hook when it started; "
         "run deploy/install and start it again, use `agentstated run`, or drop --rm"
     )
+
+    def missing(self) -> str | None:
+        own = os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), USER_HOOKS)
+        if any(os.path.exists(f"{folder}/{HOOK}") for folder in (DEFAULT_HOOKS, own)):
+            return None
+        return "its hook is not installed, so containers with --rm are exposed: run deploy/install"
 
     def handles(self, container: str, pid: int) -> list[int]:
         try:

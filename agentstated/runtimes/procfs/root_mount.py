@@ -60,18 +60,26 @@ class RootMount:
                 self._mounted = not changes.poll(0) or self._find() is not None
             return self._mounted
 
+    def has_layers(self, reported: Sequence[str]) -> bool:
+        return bool(self._layers(reported)[0])
+
+    def _layers(self, reported: Sequence[str]) -> tuple[Sequence[str], list[str]]:
+        """Their folders, and the prefixes of the extended attributes that mark what is in them."""
+        if self._entry is None:
+            return [], []
+        if self._entry.type == _FUSE:
+            return reported, ["trusted.overlay.", "user.overlay.", "user.fuseoverlayfs."]
+        if "userxattr" in self._entry.options:
+            return _lower_folders(self._entry), ["user.overlay."]
+        # Otherwise trusted attributes are hidden, and an opaque folder would seem to hold deleted files.
+        if has_capability(CAP_SYS_ADMIN) and is_initial():
+            return _lower_folders(self._entry), ["trusted.overlay."]
+        return [], []
+
     def image(self, owners: Owners | None, reported: Sequence[str]) -> LayeredFilesystem | None:
         """The lower layers, if they can be read in full. For FUSE, those that the engine `reported`."""
-        if self._entry is None:
-            return None
-        if self._entry.type == _FUSE:
-            paths, prefixes = reported, ["trusted.overlay.", "user.overlay.", "user.fuseoverlayfs."]
-        elif "userxattr" in self._entry.options:
-            paths, prefixes = _lower_folders(self._entry), ["user.overlay."]
-        elif has_capability(CAP_SYS_ADMIN) and is_initial():
-            paths, prefixes = _lower_folders(self._entry), ["trusted.overlay."]
-        else:
-            # The kernel would hide the trusted attributes, and an opaque folder seem to hold deleted files.
+        paths, prefixes = self._layers(reported)
+        if not paths:
             return None
         try:
             with closing(Handles(os.dup(self._engine_root))) as handles, ExitStack() as opened:

@@ -10,6 +10,10 @@ from pathlib import Path
 
 _CLONE_NEWUSER = 0x10000000
 CAP_DAC_OVERRIDE, CAP_SYS_ADMIN = 1, 21
+# A variable, so that it outlasts an exec.
+_JOINED = "_AGENTSTATED_JOINED"
+
+_tried: set[int] = set()
 
 
 def has_capability(number: int) -> bool:
@@ -25,24 +29,25 @@ def is_initial() -> bool:
 def can_join(pid: int) -> bool:
     """Whether the process is in a user namespace that is not ours, and that we need and may enter."""
     with suppress(OSError):
-        theirs, ours = (os.stat(f"/proc/{process}/ns/user") for process in (pid, "self"))
-        return not os.path.samestat(theirs, ours) and not has_capability(CAP_DAC_OVERRIDE)
+        theirs, ours = (os.stat(f"/proc/{process}/ns/user").st_ino for process in (pid, "self"))
+        return theirs != ours and theirs not in _tried and not has_capability(CAP_DAC_OVERRIDE)
     return False
 
 
-def join(pid: int) -> bool:
-    """The kernel allows it only while this process has one thread."""
+def join(pid: int) -> None:
+    """The kernel allows it only while this process has one thread. A failure shows in the access chosen."""
     import ctypes
 
     with suppress(OSError), open(f"/proc/{pid}/ns/user", "rb") as namespace:
-        return bool(ctypes.CDLL(None).setns(namespace.fileno(), _CLONE_NEWUSER) == 0)
-    return False
+        _tried.add(os.fstat(namespace.fileno()).st_ino)
+        if ctypes.CDLL(None).setns(namespace.fileno(), _CLONE_NEWUSER) == 0:
+            os.environ[_JOINED] = "1"
 
 
 def is_out_of_reach(pid: int) -> bool:
-    """We are in an engine's namespace, and the process is not: the engine has since made a new one."""
+    """We have joined an engine's namespace, and the process is in another."""
     try:
         os.stat(f"/proc/{pid}/ns/user")
     except OSError as error:
-        return isinstance(error, PermissionError) and not is_initial()
+        return isinstance(error, PermissionError) and _JOINED in os.environ
     return False

@@ -1,0 +1,85 @@
+"""Gathers the daemon's status from the spool and the workers."""
+
+import time
+from collections.abc import Mapping
+
+from agentstated.capture.container import ContainerCapture
+from agentstated.daemon.status import ContainerStatus, SessionStatus, SpoolStatus
+from agentstated.daemon.worker import Worker
+from agentstated.settings import MINUTE
+from agentstated.spool.destination import Destination
+from agentstated.spool.spool import Waiting
+
+# No step of capture, and no attempt at an upload, takes this long unless it is stuck.
+_STUCK = 5 * MINUTE
+
+
+def stuck(destination: Destination, workers: list[Worker]) -> list[str]:
+    """What a restart could mend. A store that fails is not that, as long as we keep trying it."""
+    now, found = time.monotonic(), []
+    for worker in workers:
+        if (capture := worker.state.capture) and now - (capture.working_since or now) > _STUCK:
+            found.append(f"the capture of container {worker.name} is stuck")
+    untried = now - destination.uploader.attempted > _STUCK
+    if untried and any(time.time() - each.since > _STUCK for each in destination.spool.waiting().values()):
+        found.append("uploads are stuck")
+    return found
+
+
+def of_spool(destination: Destination, waiting: Mapping[str, Waiting]) -> SpoolStatus:
+    uploader, now = destination.uploader, time.time()
+    return SpoolStatus(
+        size=sum(each.size for each in waiting.values()),
+        objects=sum(each.objects for each in waiting.values()),
+        lag=round(max((now - each.since for each in waiting.values()), default=0), 3),
+        cause=str(error) if (error := uploader.error) else None,
+        objects_sent=uploader.objects_sent,
+        bytes_sent=uploader.bytes_sent,
+        failures=uploader.failures,
+    )
+
+
+def of_containers(
+    workers: list[Worker], waiting: Mapping[str, Waiting]
+) -> tuple[list[ContainerStatus], list[str]]:
+    """The containers that are being captured, and the problems of all."""
+    containers, problems = [], list[str]()
+    for worker in workers:
+        state = worker.state
+        found = [state.problem] if state.problem else []
+        if (access := state.access) and (capture := state.capture):
+            found += _problems(capture)
+            containers.append(
+                ContainerStatus(
+                    id=worker.id,
+                    name=worker.name,
+                    workspace=access.container.workspace.name,
+                    access=access.way,
+                    reason=access.reason,
+                    exposure=access.exposure,
+                    left_alone=capture.roster.left_alone,
+                    sessions=_sessions(capture, waiting),
+                )
+            )
+        problems += (f"{worker.name}: {problem}" for problem in found)
+    return containers, problems
+
+
+def _problems(capture: ContainerCapture) -> list[str]:
+    problems = [capture.trouble] if capture.trouble else []
+    if any(session.blocked for session in list(capture.trackers.values())):
+        problems.append("files are waiting for room in the spool, or on its disk")
+    if refused := capture.roster.refused:
+        problems.append(f"{len(refused)} sessions have too long an id, or are over capture.max_sessions")
+    return problems
+
+
+def _sessions(capture: ContainerCapture, waiting: Mapping[str, Waiting]) -> list[SessionStatus]:
+    sessions = []
+    for tracker in list(capture.trackers.values()):
+        spooled, recorder = waiting.get(tracker.session), tracker.recorder
+        since = tracker.waiting_since if recorder else tracker.opening.began
+        lag = max(time.time() - spooled.since if spooled else 0, time.monotonic() - since if since else 0)
+        lost = recorder.writer.summary.lost if recorder else 0
+        sessions.append(SessionStatus(tracker.session, round(lag, 3), spooled.size if spooled else 0, lost))
+    return sessions
