@@ -124,7 +124,7 @@ def test_readiness_does_not_wait_for_an_engine_that_waits_for_us(cli, daemon, ma
 def test_the_watchdog_goes_unfed_while_uploads_are_stuck(cli, daemon, containers, wire, manager):
     cli.env |= wire.env
     impatient = (
-        "import runpy, sys; from agentstated.daemon import service; service._STUCK = 1; "
+        "import runpy, sys; from agentstated.daemon import health; health._STUCK = 1; "
         "del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
     )
     running = daemon(env=manager.env, prefix=(sys.executable, "-c", impatient))
