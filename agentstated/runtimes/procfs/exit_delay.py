@@ -24,7 +24,6 @@ from agentstated.runtimes.procfs.process_table import conmon_options, parent_of
 MAX_HOLD = 10.0
 HOOK = "agentstated.json"
 DEFAULT_HOOKS = "/usr/share/containers/oci/hooks.d"
-USER_HOOKS = "agentstated/hooks.d"
 
 
 def readable(fds: list[int], timeout: float | None) -> list[int]:
@@ -85,6 +84,12 @@ def _join_stream(link: str) -> int | None:
     return None
 
 
+def _hook_folders() -> list[str]:
+    """Where deploy/install puts the hook, without and with --user. Only newer Podmans say where they look."""
+    config = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    return [DEFAULT_HOOKS, f"{config}/agentstated/hooks.d"]
+
+
 class PoststopHook:
     """Podman runs its poststop hooks in the container's bundle folder, before it unmounts the root.
 
@@ -97,8 +102,7 @@ class PoststopHook:
     )
 
     def missing(self) -> str | None:
-        own = os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), USER_HOOKS)
-        if any(os.path.exists(f"{folder}/{HOOK}") for folder in (DEFAULT_HOOKS, own)):
+        if any(os.path.exists(f"{folder}/{HOOK}") for folder in _hook_folders()):
             return None
         return "its hook is not installed, so containers with --rm are exposed: run deploy/install"
 
@@ -109,7 +113,7 @@ class PoststopHook:
                 # Podman chooses a container's hooks as it writes this file, at each start.
                 config = engine.stat(f"{bundle}/config.json")
                 hooks = filter(
-                    None, (engine.stat(f"{folder}/{HOOK}") for folder in folders or [DEFAULT_HOOKS])
+                    None, (engine.stat(f"{folder}/{HOOK}") for folder in folders or _hook_folders())
                 )
                 if not (config and any(hook.ctime_ns <= config.ctime_ns for hook in hooks)):
                     return []
