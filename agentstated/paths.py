@@ -1,7 +1,7 @@
 """Absolute, normalised paths as text."""
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 _PATH_MAX = 4096
 
@@ -9,6 +9,15 @@ _PATH_MAX = 4096
 def within(path: str, folder: str) -> bool:
     """Whether the path is the folder, or lies below it."""
     return folder == "/" or (path.startswith(folder) and path[len(folder) : len(folder) + 1] in ("", "/"))
+
+
+def under(path: str, folders: Collection[str]) -> bool:
+    """Whether the path, or an ancestor of it, is one of the folders."""
+    while path not in folders:
+        if path == "/":
+            return False
+        path = path[: path.rfind("/")] or "/"
+    return True
 
 
 def parents(path: str) -> Iterator[str]:

@@ -1,14 +1,16 @@
 """What the rest of the program asks of a coding agent."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
+from agentstated.agents.sessions import Import, SessionFinder
 from agentstated.agents.steps import Step
 from agentstated.archive.layout import Layout
 from agentstated.archive.records import Kind
 from agentstated.fs.base import Filesystem
 from agentstated.redact.known_secrets import KnownSecrets
 from agentstated.redact.masker import Style
+from agentstated.runtimes.access import Access
 
 
 class Agent(Protocol):
@@ -17,6 +19,19 @@ class Agent(Protocol):
     # As `ls` shows it, and as people call it.
     name: str
     title: str
+    # As a checkpoint's `provenance.agent` has it. Empty for the format's default agent.
+    stored_name: str
+
+    def finder(
+        self, access: Access, secrets: KnownSecrets, known: Collection[str], importing: Import | None
+    ) -> SessionFinder:
+        """`known` are the sessions that the container has been seen to hold before."""
+
+    def is_memory(self, folder: str, name: str, is_dir: bool) -> bool:
+        """Whether an entry of a working folder holds instructions for the agent."""
+
+    def is_temporary(self, path: str) -> bool:
+        """Whether this is a file that the agent is about to rename into place."""
 
     def is_process(self, argv: Sequence[str]) -> bool: ...
 

@@ -13,7 +13,7 @@ AGENTS: tuple[Agent, ...] = (ClaudeCode(),)
 def agent_named(name: str) -> Agent:
     """The agent that a checkpoint's `provenance.agent` names."""
     for agent in AGENTS:
-        if name in ("", agent.name):
+        if name in (agent.stored_name, agent.name):
             return agent
     raise RefusedError(
         f"the session is that of {name!r}, an agent that this release does not know: upgrade it"

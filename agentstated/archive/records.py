@@ -75,6 +75,8 @@ class Base(Struct, frozen=True, omit_defaults=True):
     kind: Literal["image", "git", "listing", "nothing"]
     # The image's id, or the commit.
     id: str = ""
+    # Why the tree has no better base, if the user should know.
+    note: str = ""
 
 
 class Skip(Struct, frozen=True, omit_defaults=True):

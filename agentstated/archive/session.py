@@ -15,7 +15,7 @@ from agentstated.archive.objects import Objects
 from agentstated.archive.parallel import ahead, once
 from agentstated.archive.recency import believed
 from agentstated.archive.records import Checkpoint, Entry, Header, Piece
-from agentstated.archive.state import State, default_main
+from agentstated.archive.state import State
 from agentstated.errors import (
     DamagedError,
     DecryptionError,
@@ -41,11 +41,6 @@ class _Times(NamedTuple):
     spoken: float = 0
     store_time: float = 0
     host_time: float = 0
-
-
-def transcript_path(session: str) -> str:
-    """Use `State.main`, or `default_main` where there is no state yet."""
-    return default_main(session)
 
 
 class Session:

@@ -1,82 +1,95 @@
-"""What it means that a path is no longer there."""
+"""What a scan means for a session. No I/O."""
 
-import posixpath
-import time
-from collections.abc import Callable, Iterator
-from typing import Literal
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from enum import Enum
 
-from agentstated.agents.claude import locations
-from agentstated.archive.records import Entry
-from agentstated.capture.checkpointer import Checkpointer
-from agentstated.capture.scanner import Findings, under
-from agentstated.capture.scope import PASSED_BY, Scope
-from agentstated.errors import DamagedError
-from agentstated.fs.base import Filesystem
-from agentstated.paths import within
-from agentstated.settings import DAY
-
-# "deleted" leaves the latest state. "lost" stays in it. "excluded" is there, but no longer wanted.
-Departure = Literal["deleted", "lost", "excluded"]
+from agentstated.archive.records import Entry, Skip
+from agentstated.archive.state import State
+from agentstated.capture.fingerprint import fingerprint
+from agentstated.capture.scanner import Found, Gone, Scan
 
 
-def departures(
-    fs: Filesystem,
-    scope: Scope,
-    recorder: Checkpointer,
-    findings: Findings,
-    known: set[str],
-    *,
-    restarted: bool,
-) -> Iterator[tuple[str, Departure]]:
-    """The stored paths among `known` that a survey should have come across, and did not."""
-    layout, tops = scope.layout, set(findings.tops)
-    exists: dict[str, bool] = {}
+class Departure(Enum):
+    # It leaves the session, and a restore deletes it from the target.
+    DELETED = "deleted"
+    # It leaves the session, and no target can have it.
+    REMOVED = "removed"
+    # The agent's clean-up or a restart took it. It stays in the session.
+    SWEPT = "swept"
 
-    def is_there(path: str) -> bool:
-        if path not in exists:
-            folder = posixpath.dirname(path)
-            exists[path] = fs.stat(path) is not None and (path in scope.roots or fs.resolve(folder) == folder)
-        return exists[path]
 
-    excluded = {
-        f"/{path}"
-        for path, skip in findings.skipped.items()
-        if not skip.lost and skip.reason not in PASSED_BY
+@dataclass(frozen=True)
+class Circumstances:
+    now: float
+    # The container has been restarted since the last scan, which may have cleared its temporary files.
+    restarted: bool
+    # The session's transcript is still there. If not, someone has wiped the config directory.
+    transcript_exists: bool
+    # The stored paths that were created since the last closing checkpoint.
+    created: Collection[str]
+    on_tmpfs: Callable[[str], bool]
+    is_temporary: Callable[[str], bool]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Keyed by stored path."""
+
+    read: dict[str, Found]
+    departed: dict[str, Departure]
+    skipped: dict[str, Skip]
+
+
+def difference(
+    scan: Scan, state: State, seen: Mapping[str, object], circumstances: Circumstances, *, final: bool
+) -> Difference:
+    read = {
+        stored: found
+        for stored, found in scan.found.items()
+        if seen.get(stored) != fingerprint(found.stat) or (final and not found.times_are_exact)
     }
-    unread = {f"/{path}" for path, skip in findings.skipped.items() if skip.lost}
-    for stored in known:
-        if stored in findings.found or stored in findings.skipped or under(f"/{stored}", unread):
-            continue
-        try:
-            path = layout.absolute(stored)
-            if not under(path, tops):
-                continue
-            entry = recorder.state.files.get(stored)
-            if is_there(path):
-                if entry is None or under(f"/{stored}", excluded):
-                    yield stored, "excluded"
-            elif entry is None or _on_purpose(scope, path, entry, is_there, restarted):
-                yield stored, "deleted"
-            else:
-                yield stored, "lost"
-        except (OSError, DamagedError):
-            continue
+    departed = dict.fromkeys(scan.unwanted, Departure.REMOVED)
+    for stored, gone in scan.gone.items():
+        if stored in seen or stored not in state.deleted:
+            departed[stored] = departure(gone, stored, state.files.get(stored), circumstances)
+    skipped = {
+        stored: skip
+        for stored, skip in scan.skipped.items()
+        if stored not in seen or state.skipped.get(stored) != skip
+    }
+    return Difference(read, departed, skipped)
 
 
-def _on_purpose(
-    scope: Scope, path: str, entry: Entry, is_there: Callable[[str], bool], restarted: bool
-) -> bool:
-    """Whether the agent deleted a file, rather than the CLI's clean-up or a restart."""
-    mount = scope.container.mount_of(path)
-    if restarted and (entry.kind == "scratchpad" or (mount and mount.type == "tmpfs")):
-        return False
-    if entry.kind == "artifact" or locations.is_staging(path):
+def departure(gone: Gone, stored: str, entry: Entry | None, circumstances: Circumstances) -> Departure:
+    if entry and _is_swept(gone, entry, circumstances):
+        return Departure.SWEPT
+    if gone.in_base:
+        return Departure.DELETED
+    # An earlier restore may have put it in a place that outlives its container.
+    elsewhere = entry and entry.kind in ("artifact", "memory") and stored not in circumstances.created
+    return Departure.DELETED if elsewhere else Departure.REMOVED
+
+
+def _is_swept(gone: Gone, entry: Entry, circumstances: Circumstances) -> bool:
+    if circumstances.restarted and (entry.kind == "scratchpad" or circumstances.on_tmpfs(gone.path)):
         return True
+    if entry.kind == "artifact" or circumstances.is_temporary(gone.path):
+        return False
     if entry.kind == "memory":
-        return is_there(scope.layout.absolute("project"))
-    # The clean-up takes a session's folders whole, or the files in them that are old.
-    root = max((root for root in scope.roots if within(path, root)), key=len, default=path)
-    if entry.kind == "scratchpad":
-        return is_there(root)
-    recent = time.time() - entry.mtime_ns / 1e9 < DAY
-    return f"/{locations.TASKS}/" in root and recent and is_there(root)
+        return not circumstances.transcript_exists
+    # A clean-up takes a session's folders whole, or the files in them that are old.
+    return gone.root is None or max(circumstances.now - entry.mtime_ns / 1e9, 0) >= gone.root.swept_after
+
+
+def is_older_copy(stored: Entry, found: Entry) -> bool:
+    """Whether a transcript is one that the stored version has since continued.
+
+    An agent may resume from a temporary copy and delete that afterwards, which leaves the old original.
+    """
+    shared = len(found.pieces) - 1
+    return (
+        found.size < stored.size
+        and found.mtime_ns < stored.mtime_ns
+        and found.pieces[:shared] == stored.pieces[:shared]
+    )

@@ -2,16 +2,9 @@
 
 from collections.abc import Collection
 
-from agentstated.redact.credential_files import (
-    CREDENTIAL_FILE,
-    CREDENTIAL_FOLDER,
-    is_credential_file,
-    is_credential_folder,
-)
-
 DEPENDENCIES = "dependency or cache folder"
 
-SKIPPED_FOLDERS = frozenset(
+DEPENDENCY_FOLDERS = frozenset(
     {
         *("node_modules", "bower_components", "jspm_packages", ".pnpm-store", ".npm"),
         *(".next", ".nuxt", ".svelte-kit", ".turbo", ".parcel-cache"),
@@ -20,23 +13,27 @@ SKIPPED_FOLDERS = frozenset(
         *(".gradle", ".terraform", ".terragrunt-cache", ".dart_tool", ".stack-work", ".zig-cache", ".ccache"),
     }
 )
-
-_MARKERS = {
-    "pyvenv.cfg": "virtual environment",
-    "conda-meta": "conda environment",
-    "CACHEDIR.TAG": "cache folder",
-}
-
-
-def folder_exclusion(path: str, names: Collection[str]) -> str | None:
-    """Why the folder at `path`, which holds the entries `names`, is left out; None if it is not."""
-    name = path.rpartition("/")[2]
-    if name in SKIPPED_FOLDERS:
-        return DEPENDENCIES
-    if is_credential_folder(path):
-        return CREDENTIAL_FOLDER
-    return next((reason for marker, reason in _MARKERS.items() if marker in names), None)
+SYSTEM_FOLDERS = frozenset(
+    {
+        *("bin", "boot", "dev", "etc", "lib", "lib32", "lib64", "libx32", "media", "mnt", "nix", "opt"),
+        *("proc", "run", "sbin", "snap", "sys", "tmp", "usr", "var", "lost+found", ".dockerenv"),
+    }
+)
+# The entries that make a folder what it is.
+MARKERS = frozenset({"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"})
+_VENV_ENTRIES = frozenset(
+    {
+        *("pyvenv.cfg", "bin", "lib", "lib64", "include", "share", "etc", "man", "Scripts", "Lib", "Include"),
+        *(".gitignore", ".lock", "CACHEDIR.TAG"),
+    }
+)
 
 
-def file_exclusion(path: str) -> str | None:
-    return CREDENTIAL_FILE if is_credential_file(path) else None
+def rebuildable(names: Collection[str]) -> str | None:
+    """Why a folder with these entries is left out, whatever its own name. None if it is not."""
+    if "pyvenv.cfg" in names:
+        # `python -m venv .` makes an environment among sources. Its site-packages are left out by name.
+        return "virtual environment" if _VENV_ENTRIES.issuperset(names) else None
+    if "conda-meta" in names:
+        return "conda environment"
+    return "cache folder" if "CACHEDIR.TAG" in names else None

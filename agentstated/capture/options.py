@@ -17,5 +17,8 @@ class CaptureOptions(Struct, frozen=True):
     # For a folder that stands in for a container: where it is on this host.
     root: str | None = None
     # Take only the sessions in this config directory whose id, project folder or both fit the glob.
-    claude_dir: str | None = None
+    config_dir: str | None = None
     match: str = "*"
+    # Leave alone a session whose transcript was last written before this time, or that worked elsewhere.
+    written_since_ns: int = 0
+    worked_within: str | None = None

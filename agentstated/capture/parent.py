@@ -1,172 +1,180 @@
-"""From a session found in a container to a recorder that continues the right checkpoint."""
+"""Which stored checkpoint a capture continues."""
 
-import contextlib
-import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 
+from agentstated.archive import names
+from agentstated.archive.content import matching
 from agentstated.archive.layout import escape
 from agentstated.archive.names import Point
 from agentstated.archive.parallel import ahead
 from agentstated.archive.records import Provenance
 from agentstated.archive.session import Session
 from agentstated.archive.state import State
-from agentstated.capture import parent_search
-from agentstated.capture.checkpointer import ORIGIN, Checkpointer
+from agentstated.capture.checkpointer import ORIGIN
+from agentstated.capture.context import ContainerContext
+from agentstated.capture.fingerprint import UNVERIFIED
 from agentstated.errors import DamagedError, DecryptionError, Error
-from agentstated.fs.base import Filesystem
-from agentstated.redact import known_secrets
-from agentstated.runtimes.container import Container
-from agentstated.saver.pieces import MaskedFile
-from agentstated.spool.destination import Destination
-from agentstated.state.ledger import UNKNOWN, Entries, Ledgers
+from agentstated.runtimes.container import Container, short_id
+from agentstated.state.ledger import Ledger
 
 # Capture goes ahead without the store after this long. A reader then works out how the two writers relate.
 PATIENCE = 3.0
+# How many of the newest writers a transcript is compared with.
+_COMPARED = 4
 
 
-def provenance(container: Container, host: str) -> Provenance:
-    texts = (
-        container.workspace.name,
-        container.id[:12],
-        container.name,
-        container.image,
-        container.user,
-        container.workdir,
-    )
+@dataclass(frozen=True)
+class Candidates:
+    """What the store says."""
+
+    # The ledger's checkpoint is there, and nothing of the same writer follows it.
+    confirmed: bool = False
+    heads: list[State] = field(default_factory=list)
+    # The ends of other recent writers. The container may have been restored from one of them.
+    earlier: list[State] = field(default_factory=list)
+
+
+def provenance(container: Container, host: str, agent: str) -> Provenance:
+    texts = (container.name, container.image, container.user, container.workdir)
     # A header goes with every append, so nothing in it may be long.
-    return Provenance(host, texts[0], *(escape(text[:200]) for text in texts[1:]))
+    name, image, user, workdir = (escape(text[:200]) for text in texts)
+    return Provenance(host, container.workspace.name, container.short_id, name, image, user, workdir, agent)
 
 
-def left_open(pipeline: Destination, ledgers: Ledgers, session: str) -> Entries | None:
-    """What a closing checkpoint may follow, for a container whose end cannot be read. A restore's will do.
+def exists(session: Session, point: Point, holding: set[str], *, last: bool = False) -> bool:
+    """Whether a checkpoint, its ancestors and the objects `holding` its data are still as they were written.
 
-    It takes the store to tell: one must neither follow a lost checkpoint, nor outdate a successor's.
+    With `last`, its writer must also have written nothing after it.
     """
-    losses = pipeline.spool.losses_of(session)
-    entries, stored = ledgers.load(session), pipeline.archive.session(session)
-    point = entries.state.point if entries else None
-    if entries and point and (header := entries.state.header):
-        if entries.restored:
-            return entries
-        if point.closed or not ledgers.container.startswith(header.provenance.container):
-            return None
-    if not (
-        entries
-        and point
-        and parent_search.stands(stored, point, parent_search.holders(entries.state), last=True)
-    ):
-        state, disowned = end_of(stored, ledgers.container), ledgers.disowned(session)
-        entries = Entries(state or State(), started_ns=entries.started_ns if entries else 0, updates=None)
-        point = (
-            entries.state.point if state and state.point and (disowned or not state.point.closed) else None
-        )
-    is_head = point and any(branch.head.id == point.id for branch in stored.branches)
-    if pipeline.spool.losses_of(session) != losses:
-        return left_open(pipeline, ledgers, session)
-    if is_head:
-        return entries
-    if ledgers.disowned(session):
-        ledgers.drop(session)
-    return None
+    lineage = session.lineage
+    try:
+        ancestry = list(lineage.ancestry(point))
+    except DamagedError:
+        return False
+    if last and ancestry[0][0].last.sequence != point.sequence:
+        return False
+    # The log of a writer that another has succeeded is not listed, so it has no known end.
+    known = {*lineage.unsettled(), *(writer for writer, run in lineage.runs.items() if run.last.closed)}
+    whole = all(run.last.sequence >= end for run, end in ancestry if run.first.writer in known)
+    return whole and session.objects.pruned.replaces.keys().isdisjoint({point.name, *holding})
 
 
-def end_of(session: Session, container: str) -> State | None:
-    """The last state that a container stored, for when no ledger tells."""
-
-    def is_its(point: Point) -> Point | None:
-        with contextlib.suppress(DamagedError, DecryptionError):
-            return point if session.header(point).provenance.container == container[:12] else None
+def _readable(session: Session, point: Point) -> State | None:
+    """What is damaged, or needs a key that this host lacks, cannot be continued."""
+    try:
+        return session.state(point)
+    except (DamagedError, DecryptionError):
         return None
 
+
+def last_of(session: Session, container: str) -> State | None:
+    """The last state that a container stored, for when no ledger tells."""
+
+    def if_its_own(point: Point) -> Point | None:
+        try:
+            return point if session.header(point).provenance.container == short_id(container) else None
+        except (DamagedError, DecryptionError):
+            return None
+
     runs = sorted(session.lineage.runs.values(), key=lambda run: (-run.modified, -run.last.sequence))
-    for point in filter(None, ahead(is_its, [run.last for run in runs if not run.start.lane])):
-        with contextlib.suppress(DamagedError, DecryptionError):
-            return session.state(point)
-    return None
+    captured = [run.last for run in runs if run.start.lane in ("", names.LATE)]
+    return next(filter(None, (_readable(session, p) for p in ahead(if_its_own, captured) if p)), None)
 
 
-class Opening:
-    def __init__(
-        self, pipeline: Destination, ledgers: Ledgers, container: Container, session: str, *, trust: bool
-    ) -> None:
+def look_up(session: Session, ledger: Ledger | None, ours: Provenance) -> Candidates:
+    point = ledger.state.point if ledger else None
+    if ledger and point and exists(session, point, ledger.state.holders(), last=not ledger.restored):
+        return Candidates(confirmed=True)
+    workspace = names.workspace_key(ours.workspace)
+    branches = [branch for branch in session.branches if branch.captured]
+    branches.sort(key=lambda branch: (branch.workspaces[0] != workspace, branch.foreign))
+    points = [branch.head for branch in branches[:_COMPARED]]
+    runs = sorted(session.lineage.runs.values(), key=lambda run: -run.modified)
+    # A branch that an SDK store wrote counts once the transcript proves to extend it.
+    others = [run.last for run in runs if run.last not in points and run.start.lane != names.REPLACED]
+    states = list(ahead(lambda point: _readable(session, point), points + others[: _COMPARED - 1]))
+    heads, earlier = list(filter(None, states[: len(points)])), list(filter(None, states[len(points) :]))
+    writers = [state.header.provenance.container for state in (*heads, *earlier) if state.header]
+    # If the session has long since moved on, this container's old files must not pass for the newest.
+    if (
+        ours.container not in writers
+        and len(runs) > len(writers)
+        and (own := last_of(session, ours.container))
+    ):
+        earlier.append(own)
+    return Candidates(False, heads, earlier)
+
+
+def choose(candidates: Candidates, ours: Provenance, read: Callable[[int, int], bytes]) -> State:
+    """This container's own head, else the longest transcript that it extends, else its workspace's head."""
+
+    def extended(state: State) -> bool:
+        entry = state.files.get(state.main)
+        return bool(entry and entry.size and matching(entry.pieces, read))
+
+    for state in candidates.heads:
+        if state.header and state.header.provenance.container == ours.container and extended(state):
+            return state
+    held = [state for state in (*candidates.heads, *candidates.earlier) if state.main in state.files]
+    if found := next(filter(extended, sorted(held, key=lambda state: -state.files[state.main].size)), None):
+        return found
+    related = (s for s in candidates.heads if s.header and s.header.provenance.workspace == ours.workspace)
+    return next(related, State())
+
+
+def rebased(state: State, old: Ledger | None, ours: Provenance) -> Ledger:
+    """Every file is compared afresh. One that this container wrote or had, and now lacks, was deleted."""
+    seen, origin = old.stats if old else {}, ours.container[:ORIGIN]
+    had = [path for path, entry in state.files.items() if entry.origin == origin or path in seen]
+    if state.header and state.header.provenance.container == ours.container:
+        had += state.skipped
+    return Ledger(state, dict.fromkeys(had, UNVERIFIED), old.started_ns if old else 0)
+
+
+class ParentSearch:
+    """Asks the store in the background, since capture never waits long for the network."""
+
+    def __init__(self, context: ContainerContext, session: str, agent: str, *, trust: bool) -> None:
         """Without `trust`, the ledger's checkpoint is known to be lost."""
-        self._pipeline, self._ledgers, self._session = pipeline, ledgers, session
-        self._provenance = provenance(container, pipeline.host)
-        self._losses = pipeline.spool.losses_of(session)
+        self._context, self._session = context, session
+        destination, ledgers = context.destination, context.ledgers
+        self.provenance = provenance(context.container, destination.host, agent)
+        # The parent may be among what the spool loses from now on.
+        self.losses = destination.spool.losses_of(session)
         if not trust:
             ledgers.disown(session)
-        self.entries = ledgers.load(session)
-        self._trusted = self.entries if trust and self.entries and self.entries.state.point else None
-        self.began = time.monotonic()
-        self.answer = pipeline.background(self._look_up)
-
-    def _look_up(self) -> parent_search.Bases:
-        stored, ours = self._pipeline.archive.session(self._session), self._provenance
-        found = parent_search.look_up(stored, self._trusted, ours.workspace)
-        seen = [state.header.provenance.container for state in (*found.heads, *found.earlier) if state.header]
-        # If the session has long since moved on, this container's old files must not pass for the newest.
-        unsure = not found.confirmed and ours.container not in seen and len(stored.lineage.runs) > len(seen)
-        if unsure and (own := end_of(stored, ours.container)):
-            found.earlier.append(own)
-        return found
+        self.restored_ns = ledgers.restored_ns(session)
+        self.ledger = ledgers.load(session)
+        self._trusted = self.ledger if trust and self.ledger and self.ledger.state.point else None
+        self.began = context.clock.monotonic()
+        stored, trusted = destination.archive.session(session), self._trusted
+        self.answer: Future[Candidates] = destination.background(
+            lambda: look_up(stored, trusted, self.provenance)
+        )
+        self.answer.add_done_callback(lambda _: context.access.wake())
 
     @property
     def ready(self) -> bool:
-        waited = time.monotonic() - self.began
-        return self.answer.done() or waited >= PATIENCE or self._pipeline.uploader.error is not None
+        if self.answer.done() or self._context.clock.monotonic() - self.began >= PATIENCE:
+            return True
+        return self._context.destination.uploader.error_of(self._session) is not None
 
     @property
     def checked(self) -> bool:
         return self.answer.done() and self.answer.exception() is None
 
-    def recall_secrets(self, fs: Filesystem, secrets: known_secrets.KnownSecrets) -> None:
-        """Find again the secrets that were masked before, in case their process has gone."""
-        entries = self.entries
-        for name, samples in entries.samples.items() if entries else ():
-            for stored, offset, length, check in samples:
-                assert entries
-                with (
-                    contextlib.suppress(OSError, DamagedError),
-                    fs.open(entries.state.layout.absolute(stored)) as file,
-                ):
-                    if known_secrets.check(secret := file.read(offset, length)) == check:
-                        secrets.learn({secret: name})
-
-    def recorder(
-        self, fs: Filesystem, secrets: known_secrets.KnownSecrets, transcript: str | None
-    ) -> Checkpointer:
+    def candidates(self) -> Candidates:
+        """Whatever the store has said by now. If nothing, the ledger has to do."""
         try:
-            found = self.answer.result(0)
+            return self.answer.result(0)
         except (Error, TimeoutError):
-            found = parent_search.Bases(confirmed=True)
-        entries, succeeds = self._trusted, False
-        if entries and found.confirmed:
-            succeeds, entries.restored = not entries.restored, None
-        else:
-            entries = self._rebased(self._base(found, fs, secrets, transcript))
-        recorder = Checkpointer(
-            self._pipeline, self._ledgers, self._session, entries, self._provenance, succeeds=succeeds
-        )
-        # The base may be among what the spool has lost since the question was asked.
-        recorder.sink.losses = self._losses
-        return recorder
+            return Candidates(confirmed=True)
 
-    def _base(
-        self,
-        found: parent_search.Bases,
-        fs: Filesystem,
-        secrets: known_secrets.KnownSecrets,
-        transcript: str | None,
-    ) -> State:
-        if transcript and (found.heads or found.earlier):
-            with contextlib.suppress(OSError), fs.open(transcript) as file:
-                view = MaskedFile(file, transcript, "transcript", secrets.masker)
-                return parent_search.choose(found, self._session, self._provenance, view.read)
-        return parent_search.choose(found, self._session, self._provenance, lambda offset, size: b"")
-
-    def _rebased(self, state: State) -> Entries:
-        """Every file is compared afresh. One that this container wrote or had, and now lacks, was deleted."""
-        ours, old = self._provenance.container[:ORIGIN], self.entries or Entries(State())
-        had = [path for path, entry in state.files.items() if entry.origin == ours or path in old.stats]
-        if state.header and state.header.provenance.container == self._provenance.container:
-            had += state.skipped
-        return Entries(state, dict.fromkeys(had, UNKNOWN), old.samples, old.started_ns)
+    def conclude(self, candidates: Candidates, read: Callable[[int, int], bytes]) -> tuple[Ledger, bool]:
+        """The ledger to go on from, and whether it is this container's own as it is on disk."""
+        if (ledger := self._trusted) and candidates.confirmed:
+            own, ledger.restored = not ledger.restored, None
+            return ledger, own
+        return rebased(choose(candidates, self.provenance, read), self.ledger, self.provenance), False

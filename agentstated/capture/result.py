@@ -1,6 +1,6 @@
-"""What a capture has put in the spool."""
+"""What a capture has put in the spool, and how it is getting on."""
 
-from typing import Self
+from typing import NamedTuple, Self
 
 from msgspec import Struct, field
 
@@ -53,7 +53,28 @@ class CaptureResult(Struct, frozen=True):
     left_alone: int = 0
     # Sessions that were not captured: their id is too long, or there are more than capture.max_sessions.
     refused: list[str] = field(default_factory=list)
+    # Agent state that could not be read, and sessions whose capture failed.
+    errors: list[str] = field(default_factory=list)
+    # What the user should know, though nothing is missing.
+    notes: list[str] = field(default_factory=list)
 
     @property
     def complete(self) -> bool:
-        return not self.refused and not any(session.lost or session.gaps for session in self.sessions)
+        return not (self.refused or self.errors or any(s.lost or s.gaps for s in self.sessions))
+
+
+class SessionProgress(NamedTuple):
+    id: str
+    # On the monotonic clock: since when a change has waited to be read.
+    waiting_since: float | None
+    lost: int
+
+
+class CaptureStatus(NamedTuple):
+    """As of the last pass, so that other threads need no lock."""
+
+    sessions: tuple[SessionProgress, ...] = ()
+    problems: tuple[str, ...] = ()
+    left_alone: int = 0
+    # Seconds since the present pass last made progress. Zero between passes.
+    busy_for: float = 0

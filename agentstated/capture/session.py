@@ -1,383 +1,377 @@
-"""One session in one container: notices what changes, and stores it at the right pace."""
+"""The capture of one session in one container, from finding its parent to closing it."""
 
-import posixpath
-import time
-from collections.abc import Collection, Iterator
+import math
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
-from stat import S_ISDIR, S_ISREG
+from contextlib import contextmanager
+from enum import Enum, auto
+from typing import Any
 
 from msgspec.structs import replace
 
-from agentstated.agents.claude import locations
-from agentstated.agents.claude.discovery import Sighting
-from agentstated.archive.layout import escape
-from agentstated.archive.records import CONVERSATION, Skip, Summary
-from agentstated.archive.session import transcript_path
-from agentstated.capture.changes import departures
-from agentstated.capture.checkpointer import Checkpointer, Gone
-from agentstated.capture.context import ContainerContext
-from agentstated.capture.parent import Opening
-from agentstated.capture.parent_check import BaseCheck
-from agentstated.capture.planner import Planner
-from agentstated.capture.scanner import Findings, Found, Scanner
-from agentstated.capture.scheduler import Pace
-from agentstated.capture.scope import PASSED_BY, Scope
-from agentstated.state.ledger import UNKNOWN
+from agentstated.agents.base import Agent
+from agentstated.agents.sessions import SessionFinder, SessionRef, short_title
+from agentstated.archive import names
+from agentstated.archive.layout import Layout
+from agentstated.archive.state import State, default_main
+from agentstated.capture import planner
+from agentstated.capture.attribution import Presence, Role, spoken_at
+from agentstated.capture.checkpointer import Checkpointer
+from agentstated.capture.context import ContainerContext, Pass
+from agentstated.capture.parent import ParentSearch
+from agentstated.capture.parent_check import ParentCheck
+from agentstated.capture.result import SessionProgress
+from agentstated.capture.scanner import Scan
+from agentstated.capture.scope import Surroundings, is_shared
+from agentstated.capture.session_files import SessionFiles
+from agentstated.errors import EngineError, Error, SpoolError
+from agentstated.logs import log
+from agentstated.saver.pieces import masked_view
+from agentstated.state import late_start
 
-# A log that was only tailed is read in full once it has been so for a second for each this many bytes.
-_RECHECK_RATE = 4 << 20
-# With more than this waiting behind it, the conversation gets a checkpoint of its own.
-_MUCH, _MUCH_FOR_A_JOB = 8 << 20, 256 << 10
-_CONTEXT = 32 << 10
-_IMPORT_DEPTH = 6
-_NAMED_WITHIN = 1.5
+EVERYTHING = frozenset({"/"})
+# Memory files may import others, and links lead to links, this many levels deep.
+_POINTER_DEPTH = 6
+# Checkpoints for the ends of tool calls are at least this many seconds apart.
+_CUT_EVERY = 0.15
+_RETRY_AFTER = 5.0
+# A restore notes its checkpoint first and writes the transcript last. It is given this long to get there.
+_RESTORE_TAKES = 5.0
+
+
+class Phase(Enum):
+    # The store is being asked which checkpoint to continue.
+    OPENING = auto()
+    # The parent is known, and the session has yet to be given a role.
+    OPEN = auto()
+    CAPTURING = auto()
+    # A step raised an error of its own. It is opened again after a pause.
+    FAILED = auto()
 
 
 class SessionCapture:
-    def __init__(self, site: ContainerContext, session: str, sighting: Sighting | None) -> None:
-        """With no sighting, the session is made up to hold what `include` matches."""
-        self._site, self.session, self.sighting = site, session, sighting
-        self._fs, self._container = site.access.filesystem, site.access.container
-        self.planner = Planner(site.access, site.pipeline.settings, session)
-        self.following = False
-        self.scope: Scope | None = None
-        self.recorder: Checkpointer | None = None
-        self._pace = Pace(quiet=1.0 if site.access.way == "direct" else 2.5)
-        self.stale = True
+    def __init__(
+        self, context: ContainerContext, agent: Agent, finder: SessionFinder, id: str, ref: SessionRef
+    ) -> None:
+        self._context, self._clock, self._agent, self._finder = context, context.clock, agent, finder
+        self.id, self.ref = id, ref
+        self.transcript_exists = True
+        self.role = Role.IDLE
+        self.checkpointer: Checkpointer | None = None
+        self.files: SessionFiles | None = None
+        # Why it failed last. It is cleared by the next checkpoint.
+        self.error: str | None = None
+        self._failed_at = 0.0
+        self._tree: tuple[str, str] | None = None
+        self._title = "", 0, ""
         self.reopen(trust=True)
 
     def reopen(self, *, trust: bool) -> None:
-        """Drop all that is not yet in the spool, and find a base again."""
-        site = self._site
-        if self.recorder:
-            self.recorder.discard()
-        self.recorder = None
-        self.opening = Opening(site.pipeline, site.ledgers, self._container, self.session, trust=trust)
-        self.opening.recall_secrets(self._fs, site.vault)
-        if entries := self.opening.entries:
-            self.planner.earlier = entries.restored or entries.state.layout
-        self._survey = Scanner(site.access, site.pipeline.settings.capture.max_files)
-        # By stored path. The first holds the conversation, which goes ahead of the rest.
-        self._pending: tuple[dict[str, Found | Gone], dict[str, Found | Gone]] = ({}, {})
-        self._jobs: list[Iterator[bool] | None] = [None, None]
-        self._half_read: dict[int, str] = {}
-        self._asked_deleted = False
-        self._born: set[str] = set()
-        self.waiting_since: float | None = None
-        self.blocked = False
-        self.stored_at = time.monotonic()
+        """Drop all that is not yet in the spool, and find the parent again."""
+        self.close_files()
+        self.phase, self.checkpointer, self.files = Phase.OPENING, None, None
+        self.search = ParentSearch(self._context, self.id, self._agent.stored_name, trust=trust)
+        self._earlier: Layout | None = None
+        if ledger := self.search.ledger:
+            self._earlier = ledger.restored or ledger.state.layout
+            self._context.sealer.recall(self._context.fs, self._earlier, ledger.state)
+        self._planned_for: object = None
+        # When the conversation last grew, if that has yet to be recorded, and how long it then was.
+        self._spoken: float | None = None
+        self._counted = 0
+        self._spoken_at, self._spoken_here, self._uncompared = 0.0, False, False
+        # The last tool call whose changes are staged, and the one whose changes are being read.
+        self._call = self._cutting = ""
+        self._cut_at = -math.inf
+        self.stored_at = self._clock.monotonic()
+
+    def close_files(self) -> None:
+        if self.files:
+            self.files.close()
+
+    @contextmanager
+    def boundary(self) -> Iterator[None]:
+        """One session's fault must not end the capture of the others. The engine's or the spool's does."""
+        try:
+            yield
+        except (EngineError, SpoolError):
+            raise
+        except Exception as error:
+            cause = str(error) if isinstance(error, Error | OSError) else repr(error)
+            if cause != self.error:
+                log().error("cannot capture a session", session=self.id, cause=cause, exc_info=True)
+            self.close_files()
+            self.phase, self.error, self._failed_at = Phase.FAILED, cause, self._clock.monotonic()
+            self.checkpointer = self.files = None
+
+    def update(self, ref: SessionRef | None) -> None:
+        """None says that the transcript has gone. The session keeps its last version."""
+        self.transcript_exists = ref is not None
+        self.ref = ref or self.ref
+        if self.checkpointer:
+            self._note_speech()
+
+    def step(self, this: Pass) -> None:
+        """Move on to the phase that is due."""
+        now = self._clock.monotonic()
+        if self.phase is Phase.FAILED and (this.final or now - self._failed_at >= _RETRY_AFTER):
+            self.reopen(trust=True)
+        elif self.parent_is_lost():
+            log().warning("a session's stored checkpoints are gone: capturing it in full", session=self.id)
+            self.reopen(trust=False)
+
+    def parent_is_lost(self) -> bool:
+        return self.checkpointer is not None and (self.checkpointer.sink.broken or self._check.failed())
+
+    def notice_restore(self) -> None:
+        """After a restore into the container, such as a rewind, go on from the restored checkpoint."""
+        if self.checkpointer and self._context.ledgers.restored_ns(self.id) > self.search.restored_ns:
+            self.reopen(trust=True)
+
+    @property
+    def can_open(self) -> bool:
+        if self.phase is not Phase.OPENING or not self.search.ready:
+            return False
+        noted = self.search.restored_ns
+        written = self.ref.stat.changed_ns + self._context.fs.tick_ns >= noted
+        return written or self._clock.time() - noted / 1e9 >= _RESTORE_TAKES
 
     def open(self) -> None:
         """Go ahead with whatever the store has said by now."""
-        transcript = self.sighting.transcript if self.sighting else None
-        self.recorder = recorder = self.opening.recorder(self._fs, self._site.vault, transcript)
-        self._check = BaseCheck(self._site, self.session, checked=self.opening.checked)
-        self.planner.git_base = recorder.state.layout.git_base
-        self._restarted = recorder.entries.started_ns not in (0, self._container.started_ns)
-        recorder.entries.started_ns = self._container.started_ns
-        self._first, self.stale = True, True
-        self.look(None)
-        self._first = self._restarted = False
+        context, search = self._context, self.search
+        candidates = search.candidates()
+        states = (*candidates.heads, *candidates.earlier)
+        for state in states:
+            context.sealer.recall(context.fs, self._earlier or state.layout, state)
+        with self._transcript_reader(needed=bool(states)) as read:
+            ledger, own = search.conclude(candidates, read)
+        late = late_start.began_blank(context.destination.ledgers, context.container.id, self.id)
+        self.checkpointer = checkpointer = Checkpointer(
+            context.destination,
+            context.ledgers,
+            self.id,
+            ledger,
+            search.provenance,
+            succeeds=own,
+            lane=names.LATE if late else "",
+            clock=self._clock,
+        )
+        checkpointer.sink.losses = search.losses
+        self._check = ParentCheck(context, self.id, checked=search.checked)
+        state, summary = checkpointer.state, checkpointer.writer.summary
+        self._call, self._spoken_at = summary.call, summary.spoken
+        self._spoken_here = checkpointer.is_ours and summary.spoken * 1e9 >= context.container.created_ns
+        # A capture that broke off may have stored the conversation, and not the files that go with it.
+        self._uncompared = self._spoken_here and not (state.point and state.point.closed)
+        self._counted = entry.size if (entry := state.files.get(state.main)) else -1
+        self._note_speech()
+        self.phase = Phase.OPEN
 
-    def look(self, hinted: Collection[str] | None) -> None:
-        """Compare the hinted paths, or with None all of the scope, with what was last read."""
-        if (recorder := self.recorder) is None:
+    @contextmanager
+    def _transcript_reader(self, *, needed: bool) -> Iterator[Callable[[int, int], bytes]]:
+        context, path = self._context, self.ref.transcript
+        try:
+            file = context.fs.open(path) if needed and path else None
+        except FileNotFoundError:
+            file = None
+        if file is None:
+            yield lambda offset, size: b""
             return
-        if hinted is not None and recorder.unsure:
-            hinted = recorder.unsure.union(hinted)
-        recorder.unsure = set()
-        if (
-            self.scope
-            and self.scope.checkout
-            and any(p.endswith(("/.gitignore", "/index", "/exclude")) for p in hinted or ())
-        ):
-            self.scope.checkout.forget()
-        self.stale |= hinted is None or any(path.endswith(("/.git", "/.git/HEAD")) for path in hinted)
-        for _ in range(_IMPORT_DEPTH):
-            if self.stale:
-                hinted = self._replan(recorder, hinted)
-            if hinted is not None and not hinted:
+        with file:
+            yield masked_view(file, path, "transcript", context.secrets, self._agent).read
+
+    def _note_speech(self) -> None:
+        """Only a new message counts. An agent also appends its costs when it is merely told to exit."""
+        said, stat, container = self.ref.conversation, self.ref.stat, self._context.container
+        if said.message_end > self._counted:
+            self._spoken = self._spoken_at = spoken_at(
+                said, stat, self._clock.time(), imported=self._context.imports
+            )
+            self._uncompared = True
+            self._spoken_here = stat.changed_ns >= container.created_ns
+        self._counted = min(max(self._counted, said.message_end), stat.size + 1)
+
+    def presence(
+        self, running: Collection[str] | None, homes: Collection[str], *, imported: bool
+    ) -> Presence:
+        context, folder = self._context, self.ref.folder
+        if self._tree is None or self._tree[0] != folder:
+            checkout = context.trees.checkout_around(folder, "") if folder and not imported else None
+            self._tree = folder, checkout.main if checkout and not is_shared(checkout.main, homes) else folder
+        return Presence(
+            self._tree[1],
+            self._is_bind_mounted(),
+            self._spoken_at,
+            self._spoken_here,
+            self.ref.stat.changed_ns >= context.container.created_ns,
+            self._uncompared,
+            None if running is None else self.id in running,
+        )
+
+    def observe(self, around: Surroundings, paths: Collection[str], this: Pass, *, git_changed: bool) -> None:
+        """Take a role, and queue what has changed at the hinted paths."""
+        role = around.role
+        if self.files and self.role is Role.RUNNING and role is not Role.RUNNING:
+            # Its agent has ended, and with that the turn.
+            self._compare(around._replace(role=Role.RUNNING), EVERYTHING, this)
+        elif self._uncompared and role is not Role.RUNNING and self._will_stop_following(around):
+            paths = EVERYTHING
+        if self.files and paths is not EVERYTHING:
+            paths = self.files.concerns(paths, git_changed=git_changed)
+        self.role = role
+        self._compare(around, paths, this)
+        # A final pass looks more than once, and the session must keep its role for all of it.
+        if paths is EVERYTHING and role is not Role.RUNNING and not this.ended:
+            self._uncompared = False
+
+    def _will_stop_following(self, around: Surroundings) -> bool:
+        return around.role is Role.SUPERSEDED or (around.spares_ignored and self._is_bind_mounted())
+
+    def _is_bind_mounted(self) -> bool:
+        mount = self._context.container.mount_of(self.ref.folder) if self.ref.folder else None
+        return bool(mount and mount.type == "bind")
+
+    def look_at_conversation(self, around: Surroundings, this: Pass) -> None:
+        """At the container's end, this comes first."""
+        if self.files is None:
+            self.role = around.role
+            self._plan(around)
+        assert self.files
+        self.files.hold_open(
+            self.files.compare(self.files.scope.paths.own, this, transcript_exists=self.transcript_exists)
+        )
+
+    def _compare(self, around: Surroundings, paths: Collection[str], this: Pass) -> None:
+        for _ in range(_POINTER_DEPTH):
+            if added := self._plan(around):
+                paths = {*paths, *added}
+            if not (paths and self.files):
                 return
-            assert self.scope
-            self._take_in(
-                recorder, self._survey.look(self.scope, hinted, recorder.stats), whole=hinted is None
-            )
-            hinted = ()
+            self._read_pointers(self.files.compare(paths, this, transcript_exists=self.transcript_exists))
+            paths = ()
 
-    def concerns(self, paths: set[str], folders: dict[str, list[str]]) -> set[str]:
-        """The hinted paths, also given by folder, that could matter to this session."""
-        if not (self.recorder and self.scope):
-            return set()
-        found = self.scope.below.keys() & paths
-        found.update(*(folders[folder] for folder in self._survey.folders.keys() & folders.keys()))
-        return found
+    def _read_pointers(self, scan: Scan) -> None:
+        """Subagents' transcripts, memory files and links may name more paths."""
+        for found in scan.found.values():
+            if found.kind != "artifact" and found.path != self.ref.transcript:
+                try:
+                    ref = self._finder.read(self.id, found.path, found.kind, found.stat)
+                except OSError:
+                    # Storing the file meets the same error, and lists it.
+                    continue
+                self.ref = self.ref._replace(conversation=ref.conversation, revision=ref.revision)
+        if scan.new_checkout:
+            self._planned_for = self._tree = None
 
-    def _replan(self, recorder: Checkpointer, hinted: Collection[str] | None) -> Collection[str] | None:
-        site, before, self.stale = self._site, self.scope, False
-        if self.sighting:
-            new = recorder.state.point is None
-            self.scope = scope = self.planner.plan(
-                self.sighting, site.discovery, site.options, following=self.following, new=new
-            )
-        else:
-            self.scope = scope = self.planner.plan_included(site.options)
-        if before is None:
-            return None
-        self._survey.leave(before.roots.keys() - scope.roots.keys(), scope.roots)
-        if before.layout.anchors != scope.layout.anchors:
-            # The waiting paths were named under the old anchors.
-            self._pending, self._jobs, self._half_read = ({}, {}), [None, None], {}
-            return None
-        if hinted is None or before.spare_ignored != scope.spare_ignored:
-            return None
-        added = [root for root, rule in scope.roots.items() if before.roots.get(root) != rule]
-        if before.withheld != scope.withheld:
-            added += (root for root, rule in scope.roots.items() if rule.kind == "transcript")
-        return {*hinted, *added}
-
-    def _take_in(self, recorder: Checkpointer, findings: Findings, *, whole: bool) -> None:
-        assert self.scope
-        now, stats, layout, masker = (
-            time.monotonic(),
-            recorder.stats,
-            self.scope.layout,
-            self._site.vault.masker,
-        )
-        self._hide_secret_names(findings)
-        for stored, departure in list(
-            departures(
-                self._fs,
-                self.scope,
-                recorder,
-                findings,
-                self._known(recorder, findings, whole),
-                restarted=self._restarted,
-            )
-        ):
-            if departure == "deleted" and isinstance(self._pending[1].get(stored), Gone):
-                # It is waiting already. For a file of the image, nothing would report it a second time.
-                continue
-            for pending in self._pending:
-                pending.pop(stored, None)
-            if departure == "lost":
-                recorder.forget(stored)
-            elif stored in stats:
-                entry = recorder.state.files.get(stored)
-                theirs = (
-                    entry
-                    and entry.kind != "transcript"
-                    and stored.startswith(("work/", "root/"))
-                    and stored not in self._born
-                )
-                self._born.discard(stored)
-                self._queue(stored, Gone.DELETED if theirs and departure == "deleted" else Gone.REMOVED, now)
-        if whole and self.following and not self._asked_deleted:
-            self._asked_deleted = True
-            findings.gone += self._site.deleted_before(self.scope, touched=findings.touched)
-        for path in findings.gone:
-            self._queue(layout.stored(path), Gone.DELETED, now)
-        for stored, skip in findings.skipped.items():
-            if skip.reason in PASSED_BY and stored in recorder.state.files:
-                continue
-            if (recorder.state.skipped.get(stored) != skip or stored not in stats) and not self._beyond_reach(
-                stored, skip
-            ):
-                for pending in self._pending:
-                    pending.pop(stored, None)
-                recorder.skip(stored, skip)
-                self.waiting_since = self.waiting_since or now
-        for stored, found in findings.found.items():
-            if found.kind == "transcript" and S_ISREG(found.stat.mode) and found.path.endswith(".jsonl"):
-                self.stale |= self.planner.learn(found.path, found.stat, masker)
-            seen = stats.get(stored)
-            if seen == found.stat or (seen and S_ISDIR(seen.mode) and seen.mode == found.stat.mode):
-                self._pending[1].pop(stored, None)
-                continue
-            if self._may_be_credential(found):
-                recorder.unsure.add(found.path)
-                continue
-            if seen is None and not self._first and not self._survey.came_with_container(found.path):
-                self._born.add(stored)
-            self._queue(stored, found, now)
-        if self.sighting:
-            self.stale |= self.planner.follow_pointers(findings.found, self.sighting.config.home)
-
-    def _may_be_credential(self, found: Found) -> bool:
-        """The file history copies a file a moment before the transcript says which."""
-        if found.kind != "transcript" or not locations.is_backup(found.path) or self._site.settling:
-            return False
-        young = abs(time.time() - found.stat.ctime_ns / 1e9) < _NAMED_WITHIN
-        return (
-            young
-            and S_ISREG(found.stat.mode)
-            and posixpath.basename(found.path) not in self.planner.facts.backups
-        )
-
-    def _known(self, recorder: Checkpointer, findings: Findings, whole: bool) -> set[str]:
-        """The stored paths that may lie where the survey looked. Most looks are at a file or two."""
-        assert self.scope
-        tables = (recorder.stats, *self._pending)
-        if whole or findings.walked:
-            return set().union(*tables) - findings.found.keys()
-        stored = map(self.scope.layout.stored, findings.tops)
-        return {path for path in stored if any(path in table for table in tables)}
-
-    def _hide_secret_names(self, findings: Findings) -> None:
-        masker = self._site.vault.masker
-        if masker.mask("\0".join((*findings.found, *findings.skipped)).encode(), "plain")[1]:
-            for table in (findings.found, findings.skipped):
-                for stored in list(table):
-                    masked, names = masker.mask(stored.encode() + b"\0", "plain")
-                    if names:
-                        del table[stored]
-                        findings.skipped[escape(masked[:-1].decode(errors="replace"))] = Skip(
-                            "its name holds a secret", lost=True
-                        )
-
-    def _beyond_reach(self, stored: str, skip: Skip) -> bool:
-        """A stopped container's tmpfs is gone. That is a gap in the session, not a fault of each path."""
-        assert self.scope
-        if not (skip.lost and self._site.ended and self._site.access.way == "exec"):
-            return False
-        mount = self._container.mount_of(self.scope.layout.absolute(stored))
-        return bool(mount and mount.type == "tmpfs")
-
-    def _queue(self, stored: str, change: Found | Gone, now: float) -> None:
-        urgent = isinstance(change, Found) and change.kind in CONVERSATION
-        self._pending[urgent].pop(stored, None)
-        if self._pending[not urgent].get(stored) != change:
-            self._pace.changed(stored, now, urgent=urgent)
-            self._pending[not urgent][stored] = change
-            self.waiting_since = self.waiting_since or now
-
-    def recheck(self, largest: float | None = None) -> None:
-        """Have tailed logs read in full: those that are due, or else all up to the `largest` size."""
-        if recorder := self.recorder:
-            now = time.monotonic()
-            for stored, since in recorder.tailed.items():
-                size = recorder.stats[stored].size
-                if size <= ((now - since) * _RECHECK_RATE if largest is None else largest):
-                    recorder.stats[stored] = UNKNOWN
-
-    @property
-    def busy(self) -> bool:
-        return any(self._jobs)
+    def _plan(self, around: Surroundings) -> Collection[str]:
+        """Bring the scope up to date. Returns the paths that this calls for a look at."""
+        assert self.checkpointer
+        if self._planned_for == (self.ref.revision, around):
+            return ()
+        self._planned_for = self.ref.revision, around
+        paths = self._finder.paths(self.id, self._earlier)
+        scope = planner.plan(self._context, self._agent, paths, around, self.checkpointer.state)
+        if self.files:
+            return self.files.move_to(scope)
+        self.files = SessionFiles(self._context, self.checkpointer, self._agent, scope)
+        self.files.drop_aliases()
+        self.phase = Phase.CAPTURING
+        return EVERYTHING
 
     @property
     def idle(self) -> bool:
-        return self.recorder is not None and not (self.busy or any(self._pending))
+        return self.phase is Phase.FAILED or (self.files is not None and self.files.idle)
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether this capture has written a checkpoint that is still open, or has something for one."""
+        files = self.files
+        return bool(
+            files and (files.checkpointer.writer.started or files.checkpointer.staged or not files.idle)
+        )
+
+    @property
+    def state(self) -> State | None:
+        return self.checkpointer.state if self.checkpointer else None
 
     def due(self) -> float | None:
-        """When there is next something to store, on the monotonic clock."""
-        if not self.recorder:
-            return None
-        if self._pending[0] or self.recorder.staged:
-            return self._pace.due("")
-        return min(map(self._pace.due, self._pending[1]), default=None)
+        """When there is next something to do, on the monotonic clock."""
+        if self.phase is Phase.FAILED:
+            return self._failed_at + _RETRY_AFTER
+        if self.files and self._cut_is_wanted:
+            return self._cut_at + _CUT_EVERY
+        return self.files.due() if self.files else None
 
-    def start(self, *, hurry: bool = False) -> None:
-        """Begin to read what is due, or in a `hurry` all that waits."""
-        now = time.monotonic()
-        if not (recorder := self.recorder) or not (hurry or ((due := self.due()) is not None and due <= now)):
+    @property
+    def _cut_is_wanted(self) -> bool:
+        return self.ref.conversation.call not in ("", self._call, self._cutting)
+
+    def begin(self, this: Pass, *, hurry: bool = False) -> None:
+        """Begin to read what is due. At the end of a tool call, that is all that the call changed."""
+        assert self.files
+        said, cut = self.ref.conversation, self._cut_is_wanted
+        defer = said.mid_turn and self.role is Role.RUNNING and not (this.final or hurry)
+        if not defer:
+            self.files.undefer()
+        if self.files.begin(this, hurry=hurry or cut or this.final, defer=defer) and cut:
+            self._cutting, self._cut_at = said.call, self._clock.monotonic()
+
+    def turn_may_have_ended(self) -> None:
+        if self.files and not (self.ref.conversation.mid_turn and self.role is Role.RUNNING):
+            self.files.undefer()
+
+    def check_parent(self, *, closing: bool = False) -> Future[Any] | None:
+        """If it is time to make sure that the parent still exists, the pending answer."""
+        if not self.checkpointer:
+            return self.search.answer if self.phase is Phase.OPENING else None
+        waiting = self.files is not None and self.files.waiting_since is not None
+        idled = self._clock.monotonic() - self.stored_at if waiting else 0
+        return self._check.ask(self.checkpointer.state, idled=idled, closing=closing)
+
+    def commit(
+        self, this: Pass, *, close: bool = False, gap: str | None = None, vouched: bool = False
+    ) -> None:
+        """Store what is staged. `gap` is why the container's end may be missing; `vouched` says it is not."""
+        if not (files := self.files):
             return
-        for lane, pending in enumerate(self._pending):
-            if self._jobs[lane] is None:
-                batch = [stored for stored in pending if hurry or not lane or self._pace.due(stored) <= now]
-                if batch:
-                    self._jobs[lane] = self._read(recorder, lane, batch)
-
-    def advance(self, lane: int, until: float) -> None:
-        """Read on until the monotonic time given, or until the spool has no room."""
-        if (job := self._jobs[lane]) is None:
-            return
-        for room in job:
-            self.blocked = not room
-            if not room or time.monotonic() >= until:
-                return
-        self._jobs[lane], self.blocked = None, False
-        behind = (change.stat.size for change in self._pending[1].values() if isinstance(change, Found))
-        if not lane and sum(behind) > (_MUCH_FOR_A_JOB if self._site.options.everything else _MUCH):
-            self.commit()
-
-    def reading(self, lane: int) -> bool:
-        return self._jobs[lane] is not None
-
-    def _read(self, recorder: Checkpointer, lane: int, batch: list[str]) -> Iterator[bool]:
-        """Pauses between files and pieces, with whether the spool has room to go on."""
-        site, pending, main = self._site, self._pending[lane], transcript_path(self.session)
-        # A deletion goes last, so that no checkpoint lacks both names of a file that was renamed.
-        batch.sort(key=lambda stored: (isinstance(pending[stored], Gone), stored != main))
-        if site.access.way == "exec":
-            self._fs.expect_reads(
-                list(self._reads(recorder, [(stored, pending[stored]) for stored in batch]))
-            )
-        has_room, container = site.pipeline.spool.has_room, site.ledgers.container
-        for stored in batch:
-            while not has_room(container, urgent=not lane):
-                yield False
-            change = pending.pop(stored, None)
-            if isinstance(change, Gone):
-                recorder.remove(stored, change)
-            elif change:
-                if lane and not site.settling:
-                    self._pace.read(stored, time.monotonic())
-                if change.stat.size <= site.compared_up_to and stored in recorder.stats:
-                    recorder.stats[stored] = UNKNOWN
-                for _ in recorder.take(self._fs, site.vault, stored, change):
-                    self._half_read[lane] = stored
-                    yield True
-                    while not has_room(container, urgent=not lane):
-                        yield False
-                self._half_read.pop(lane, None)
-                yield True
-
-    def _reads(
-        self, recorder: Checkpointer, changes: list[tuple[str, Found | Gone]]
-    ) -> Iterator[tuple[str, int]]:
-        for stored, found in changes:
-            if isinstance(found, Found) and S_ISREG(found.stat.mode):
-                previous = recorder.state.files.get(stored)
-                tailed = previous and found.kind == "transcript" and recorder.grown(stored, found.stat)
-                yield found.path, max(previous.size - 4 * _CONTEXT, 0) if previous and tailed else 0
-
-    def give_up(self, reason: str) -> None:
-        """List all that is still unread as lost."""
-        if recorder := self.recorder:
-            unread = [
-                s for pending in self._pending for s, change in pending.items() if isinstance(change, Found)
-            ]
-            for stored in (*self._half_read.values(), *unread):
-                recorder.skip(stored, Skip(reason, lost=True))
-            self._pending, self._jobs, self._half_read = ({}, {}), [None, None], {}
-
-    def check_base(self, *, closing: bool = False) -> Future[bool] | None:
-        """If it is time to make sure that the base still exists, the pending answer."""
-        idled = 0 if self.waiting_since is None else time.monotonic() - self.stored_at
-        return self._check.ask(self.recorder.state, idled=idled, closing=closing) if self.recorder else None
-
-    def base_lost(self) -> bool:
-        return self.recorder is not None and (self.recorder.sink.broken or self._check.failed())
-
-    def commit(self, *, close: bool = False, gap: str | None = None, vouched: bool = False) -> None:
-        """Store what is staged. `gap` is why the container's end may be missing; `vouched` says not."""
-        if not (recorder := self.recorder) or not self.scope:
-            return
-        before, options = recorder.writer.summary, self._site.options
+        context, checkpointer, paths = self._context, files.checkpointer, files.scope.paths
+        before, retain = checkpointer.writer.summary, this.options.retain
+        if self._cutting and not (files.work.batch or files.conversation.batch):
+            self._call, self._cutting = self._cutting, ""
         gaps = dict(before.gaps)
         if gap:
-            gaps[self._site.run] = gap
+            gaps[context.lifetime] = gap
         elif vouched:
-            gaps.pop(self._site.run, None)
-        summary: Summary = replace(
+            gaps.pop(context.lifetime, None)
+        spoke = self._spoken is not None and paths.main not in files.conversation.unread()
+        summary = replace(
             before,
-            title=self.planner.facts.title or before.title,
+            title=self._masked_title() or before.title,
             gaps=gaps,
-            tags=before.tags | options.tags,
-            retain=before.retain if self._site.retain is None else self._site.retain,
+            tags=before.tags | this.options.tags,
+            retain=next((value for value in (retain, context.retain) if value is not None), before.retain),
+            spoken=self._spoken if spoke and self._spoken else before.spoken,
+            call=self._call,
+            main="" if paths.main in ("", default_main(self.id)) else paths.main,
         )
-        if recorder.commit(self.scope.layout, summary, close=close):
-            self.stored_at = time.monotonic()
-            self._pace.stored(self.stored_at)
-        if self.idle:
-            self.waiting_since = None
-            self._pace.unchanged()
+        if checkpointer.commit(paths.layout, summary, files.lagging(), close=close):
+            self.stored_at, self.error = self._clock.monotonic(), None
+            self._spoken = None if spoke else self._spoken
+            files.pace.stored(self.stored_at)
+            if close:
+                files.closed()
+        if files.idle:
+            files.waiting_since, self.error = None, None
+            files.pace.unchanged()
+
+    def _masked_title(self) -> str:
+        text, secrets = self.ref.conversation.title, self._context.secrets
+        if self._title[:2] != (text, secrets.generation):
+            self._title = text, secrets.generation, short_title(secrets.masker.text(text))
+        return self._title[2]
+
+    def progress(self) -> SessionProgress:
+        since = self.files.waiting_since if self.files else self.search.began
+        return SessionProgress(
+            self.id, since, self.checkpointer.writer.summary.lost if self.checkpointer else 0
+        )

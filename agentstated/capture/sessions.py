@@ -1,114 +1,172 @@
-"""The sessions of one container: a tracker for each, and which of them follow the working directory."""
+"""The sessions of one container: finds them, gives each its role, and has each look at what has changed."""
 
-import posixpath
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
-from agentstated.agents.claude import locations
-from agentstated.capture.attribution import SessionActivity, followers
-from agentstated.capture.context import ContainerContext
-from agentstated.capture.session import SessionCapture
-from agentstated.logs import log
+from agentstated.agents.base import Agent
+from agentstated.agents.sessions import Findings, Import, SessionFinder, SessionRef
+from agentstated.capture.attribution import Role, roles
+from agentstated.capture.context import ContainerContext, Pass
+from agentstated.capture.included import IncludedFiles
+from agentstated.capture.options import CaptureOptions
+from agentstated.capture.scope import Surroundings
+from agentstated.capture.session import EVERYTHING, Phase, SessionCapture
+from agentstated.paths import within
 from agentstated.runtimes.access import Activity
 
 
-class SessionTable:
-    def __init__(self, site: ContainerContext) -> None:
-        self._site, self._pipeline, self._access = site, site.pipeline, site.access
-        self.trackers: dict[str, SessionCapture] = {}
-        self._activity: dict[str, SessionActivity] = {}
-        self._over_limit: set[str] = set()
-        self._marked = False
+@dataclass
+class _Source:
+    agent: Agent
+    finder: SessionFinder
+    findings: Findings = field(default_factory=Findings)
 
-    @property
-    def fading(self) -> bool:
-        """Whether a session will soon stop counting as running, with no event to say so."""
-        return any(activity.fading for activity in self._activity.values())
+
+class SessionTable:
+    def __init__(self, context: ContainerContext, agents: Sequence[Agent], options: CaptureOptions) -> None:
+        self._context = context
+        importing = Import(options.config_dir, options.match) if options.config_dir else None
+        known = context.ledgers.sessions()
+        self._sources = [
+            _Source(agent, agent.finder(context.access, context.secrets, known, importing))
+            for agent in agents
+        ]
+        self.sessions: dict[str, SessionCapture] = {}
+        self._source_of: dict[str, _Source] = {}
+        self._over_limit: set[str] = set()
+        self._trees: set[str] = set()
+        # Whether a session counts as running by the clock alone, so that no event will say when it stops.
+        self.any_timed = False
+
+    def __iter__(self) -> Iterator[SessionCapture]:
+        return iter(list(self.sessions.values()))
 
     @property
     def refused(self) -> list[str]:
-        return sorted(self._site.discovery.refused | self._over_limit)
+        return sorted(self._over_limit.union(*(source.findings.refused for source in self._sources)))
 
     @property
     def left_alone(self) -> int:
-        """How many sessions in a shared config directory ran elsewhere."""
-        found = {session for session, files in list(self._site.discovery.transcripts.items()) if files}
-        return len(found - self.trackers.keys() - self._over_limit)
-
-    def observe(self, hints: Activity, *, deep: bool) -> None:
-        """Find new sessions, and have each tracker look at what the hints point to."""
-        site = self._site
-        self._access.filesystem.forget()
-        works = [activity.work for activity in self._activity.values() if activity.work]
-        changed = site.discovery.update(hints, deep=deep, works=works)
-        for session in sorted(changed):
-            self._locate(session)
-        # The CLI's own temp files are renamed within a millisecond.
-        paths = {path for path in hints.paths if not locations.is_staging(path)}
-        folders: dict[str, list[str]] = {}
-        for path in paths:
-            folders.setdefault(posixpath.dirname(path), []).append(path)
-        following = followers(self._activity, site.discovery.presence, everything=site.options.everything)
-        for session, tracker in self.trackers.items():
-            if tracker.base_lost():
-                log().warning("a session's stored base is gone: capturing it in full", session=session)
-                tracker.reopen(trust=False)
-            if deep:
-                tracker.recheck()
-            # One that stops following still gets the changes up to now.
-            follows = session in following or tracker.sighting is None
-            if follows and not tracker.following:
-                tracker.following = tracker.stale = True
-            if tracker.recorder is None:
-                tracker.following = follows
-                if tracker.opening.ready:
-                    tracker.open()
-            elif hints.everything:
-                tracker.look(None)
-            elif (hinted := tracker.concerns(paths, folders)) or tracker.stale or tracker.recorder.unsure:
-                tracker.look(hinted)
-            if tracker.following and not follows:
-                tracker.following, tracker.stale = False, True
-
-    def _locate(self, session: str) -> None:
-        site, tracker = self._site, self.trackers.get(session)
-        sighting = site.discovery.sighting(
-            session, tracker.sighting.transcript if tracker and tracker.sighting else None
+        """How many sessions ran elsewhere, in a shared config directory, or are not this job's."""
+        present = sum(source.findings.present for source in self._sources)
+        return max(
+            present - sum(s.transcript_exists for s in self.sessions.values()) - len(self._over_limit), 0
         )
-        if sighting is None:
-            # Another container has resumed it, in a config directory that the two share.
-            if (
-                tracker
-                and tracker.idle
-                and site.discovery.transcripts.get(session)
-                and site.discovery.presence.ceded(session)
-            ):
-                tracker.commit(close=True)
-                del self.trackers[session], self._activity[session]
-                site.ledgers.drop(session)
+
+    @property
+    def errors(self) -> list[str]:
+        unreadable = {path: why for source in self._sources for path, why in source.findings.errors.items()}
+        if self.sessions:
+            unreadable |= self._context.unlearned
+        return [
+            *(f"cannot read {path}: {why}" for path, why in unreadable.items()),
+            *(f"cannot capture session {s.id}: {s.error}" for s in self.sessions.values() if s.error),
+        ]
+
+    def discover(self, activity: Activity, this: Pass, *, deep: bool) -> bool:
+        """Find new sessions, and what their transcripts say now. True if a tool call has ended."""
+        context, ended_call = self._context, False
+        context.fs.forget()
+        for source in self._sources:
+            source.findings = source.finder.update(activity, deep=deep, trees=self._trees)
+            for id, ref in source.findings.changed.items():
+                if session := self.sessions.get(id):
+                    ended_call |= ref is not None and ref.conversation.call != session.ref.conversation.call
+                    session.update(ref)
+                elif ref and _is_wanted(ref, this.options):
+                    self._add(source, id, ref, this)
+            for id in source.findings.ceded & self.sessions.keys():
+                self._cede(self.sessions[id], this)
+        return ended_call
+
+    def _add(self, source: _Source, id: str, ref: SessionRef, this: Pass) -> None:
+        context = self._context
+        if len(self.sessions) >= context.settings.capture.max_sessions:
+            self._over_limit.add(id)
             return
-        if tracker is None:
-            if len(self.trackers) >= self._pipeline.settings.capture.max_sessions:
-                self._over_limit.add(session)
-                return
-            tracker = self.track(session, SessionCapture(site, session, sighting))
-        moved = tracker.sighting != sighting or session not in self._activity
-        tracker.sighting = sighting
-        stat = site.discovery.transcripts[session][sighting.transcript]
-        moved |= tracker.planner.learn(sighting.transcript, stat, site.vault.masker)
-        tracker.stale |= (
-            moved
-            or bool(tracker.scope and tracker.scope.barriers < site.discovery.barriers)
-            or bool(site.discovery.nameless)
-        )
-        registered = site.discovery.presence.cwds.get(session)
-        work = tracker.planner.directories(sighting, registered)[1] if moved else self._activity[session].work
-        self._activity[session] = SessionActivity.of(
-            self._access.container, work, stat, imported=bool(site.options.claude_dir)
-        )
+        if not (self.sessions or this.ended or context.container.is_folder):
+            context.ledgers.mark(context.container.started_ns, finished=False)
+        self._source_of[id] = source
+        self.sessions[id] = SessionCapture(context, source.agent, source.finder, id, ref)
 
-    def track(self, session: str, tracker: SessionCapture) -> SessionCapture:
-        if not self._marked and not self._site.ended and not self._site.options.root:
-            self._marked = True
-            self._site.ledgers.mark(self._access.container.started_ns, finished=False)
-        tracker.opening.answer.add_done_callback(lambda _: self._access.wake())
-        self.trackers[session] = tracker
-        return tracker
+    def _cede(self, session: SessionCapture, this: Pass) -> None:
+        """Another container has resumed it, in a config directory that the two share."""
+        if session.idle:
+            with session.boundary():
+                session.commit(this, close=True)
+            del self.sessions[session.id], self._source_of[session.id]
+            self._context.ledgers.drop(session.id)
+
+    def add_included(self, this: Pass) -> None:
+        """A job with no session still keeps what `include` matches."""
+        wanted = this.options.include or self._context.settings.capture.include
+        if not self.sessions and this.options.everything and wanted:
+            self._sources.append(_Source(self._sources[0].agent, IncludedFiles(self._context, this.options)))
+            self.discover(Activity(), this, deep=False)
+
+    def surroundings(self, this: Pass) -> Iterator[tuple[SessionCapture, Surroundings]]:
+        """Each open session, with its role."""
+        context, options, limits = self._context, this.options, self._context.settings.capture
+        homes = frozenset[str]().union(*(source.findings.homes for source in self._sources))
+        private = frozenset[str]().union(*(source.findings.private for source in self._sources))
+        imported = options.config_dir is not None
+        presences = {
+            id: session.presence(self._source_of[id].findings.running, homes, imported=imported)
+            for id, session in self.sessions.items()
+            if session.phase in (Phase.OPEN, Phase.CAPTURING)
+        }
+        now = context.clock.time()
+        given = (
+            dict.fromkeys(presences, Role.KEEPS_MEMORY)
+            if imported
+            else roles(presences, now, everything=options.everything)
+        )
+        self._trees = {presence.tree for presence in presences.values() if presence.tree}
+        self.any_timed = any(
+            presence.running is None and presence.runs(now) for presence in presences.values()
+        )
+        include, whole = (*limits.include, *options.include), context.container.is_folder
+        for id, role in given.items():
+            around = Surroundings(
+                role,
+                private,
+                context.our_folders,
+                homes,
+                include,
+                limits.exclude,
+                whole,
+                not options.everything,
+            )
+            yield self.sessions[id], around
+
+    def open_ready(self, this: Pass, *, active: bool) -> None:
+        for session in self:
+            with session.boundary():
+                if active:
+                    session.notice_restore()
+                session.step(this)
+                if session.can_open:
+                    session.open()
+
+    def observe(self, activity: Activity, this: Pass, *, deep: bool = False) -> None:
+        context = self._context
+        git_changed = context.trees.notice(activity)
+        # An agent's own temp files are renamed within a millisecond.
+        agents = {source.agent for source in self._sources}
+        paths = {path for path in activity.paths if not any(agent.is_temporary(path) for agent in agents)}
+        for session, around in self.surroundings(this):
+            with session.boundary():
+                if not this.options.config_dir:
+                    context.learn_home(session.ref.home, activity)
+                if deep and session.files:
+                    session.files.recheck()
+                session.observe(
+                    around, EVERYTHING if activity.everything else paths, this, git_changed=git_changed
+                )
+                session.turn_may_have_ended()
+
+
+def _is_wanted(ref: SessionRef, options: CaptureOptions) -> bool:
+    if options.worked_within and not within(ref.folder, options.worked_within):
+        return False
+    return ref.stat.mtime_ns >= options.written_since_ns or not options.written_since_ns

@@ -4,8 +4,8 @@ import os
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
+from agentstated.capture.globs import Globs
 from agentstated.capture.options import CaptureOptions
-from agentstated.capture.scope import Globs
 from agentstated.cli import terminal
 from agentstated.cli.summary import markdown
 from agentstated.errors import UsageError
@@ -52,7 +52,7 @@ def options(args: Namespace, settings: Settings) -> CaptureOptions:
         tags[key] = value
     if sum(map(len, args.tag)) > _LONGEST_TAGS:
         raise UsageError(f"the tags are over {_LONGEST_TAGS} characters together")
-    Globs([*args.include, *settings.capture.include, *settings.capture.exclude]).match("")
+    Globs((*args.include, *settings.capture.include, *settings.capture.exclude)).check()
     names = (
         *(name.strip() for given in args.mask_env for name in given.split(",")),
         *settings.capture.mask_env,

@@ -63,7 +63,7 @@ def run(args: Namespace, settings: Settings) -> int:
         for session in outcome.sessions:
             print(terminal.safe(f"stored {session.id}: {session.files} files, {format_size(session.size)}"))
     job.warn_of_losses()
-    if not outcome.sessions and not args.allow_empty:
+    if not (outcome.sessions or outcome.errors or args.allow_empty):
         source = args.container or args.root or args.claude_dir
         source = f"{source} that fits --match" if args.match else source
         raise NotFoundError(f"{NO_SESSION} in {source}; --allow-empty accepts that")

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping
 
-from agentstated.capture.container import ContainerCapture
+from agentstated.capture.result import SessionProgress
 from agentstated.daemon.status import ContainerStatus, SessionStatus, SpoolStatus
 from agentstated.daemon.worker import Worker
 from agentstated.settings import MINUTE
@@ -18,7 +18,7 @@ def stuck(destination: Destination, workers: list[Worker]) -> list[str]:
     """What a restart could mend. A store that fails is not that, as long as we keep trying it."""
     now, found = time.monotonic(), []
     for worker in workers:
-        if (capture := worker.state.capture) and now - (capture.working_since or now) > _STUCK:
+        if (capture := worker.state.capture) and capture.status().busy_for > _STUCK:
             found.append(f"the capture of container {worker.name} is stuck")
     untried = now - destination.uploader.attempted > _STUCK
     if untried and any(time.time() - each.since > _STUCK for each in destination.spool.waiting().values()):
@@ -48,7 +48,8 @@ def of_containers(
         state = worker.state
         found = [state.problem] if state.problem else []
         if (access := state.access) and (capture := state.capture):
-            found += _problems(capture)
+            status = capture.status()
+            found += status.problems
             containers.append(
                 ContainerStatus(
                     id=worker.id,
@@ -57,29 +58,15 @@ def of_containers(
                     access=access.way,
                     reason=access.reason,
                     exposure=access.exposure,
-                    left_alone=capture.roster.left_alone,
-                    sessions=_sessions(capture, waiting),
+                    left_alone=status.left_alone,
+                    sessions=[_session(each, waiting.get(each.id)) for each in status.sessions],
                 )
             )
         problems += (f"{worker.name}: {problem}" for problem in found)
     return containers, problems
 
 
-def _problems(capture: ContainerCapture) -> list[str]:
-    problems = [capture.trouble] if capture.trouble else []
-    if any(session.blocked for session in list(capture.trackers.values())):
-        problems.append("files are waiting for room in the spool, or on its disk")
-    if refused := capture.roster.refused:
-        problems.append(f"{len(refused)} sessions have too long an id, or are over capture.max_sessions")
-    return problems
-
-
-def _sessions(capture: ContainerCapture, waiting: Mapping[str, Waiting]) -> list[SessionStatus]:
-    sessions = []
-    for tracker in list(capture.trackers.values()):
-        spooled, recorder = waiting.get(tracker.session), tracker.recorder
-        since = tracker.waiting_since if recorder else tracker.opening.began
-        lag = max(time.time() - spooled.since if spooled else 0, time.monotonic() - since if since else 0)
-        lost = recorder.writer.summary.lost if recorder else 0
-        sessions.append(SessionStatus(tracker.session, round(lag, 3), spooled.size if spooled else 0, lost))
-    return sessions
+def _session(session: SessionProgress, spooled: Waiting | None) -> SessionStatus:
+    since = session.waiting_since
+    lag = max(time.time() - spooled.since if spooled else 0, time.monotonic() - since if since else 0)
+    return SessionStatus(session.id, round(lag, 3), spooled.size if spooled else 0, session.lost)

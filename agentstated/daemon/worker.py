@@ -1,6 +1,5 @@
 """Looks after one container. It has a thread only while there is something to do."""
 
-import os
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -231,16 +230,20 @@ class Worker:
         with early or self._runtime.attach(container, self._destination.settings.access) as access:
             self._enter(Phase.RESTORING, access)
             self._restore(access)
-            while (claim := self._ledgers.claim()) is None:
+            while not self._capture_if_unclaimed(access):
                 self._enter(Phase.AWAITING_CLAIM, access)
                 if self._stop_by is not None or access.wait(_CLAIM_POLL).ended:
                     return Phase.IDLE
-            try:
-                self._capture(access)
-            finally:
-                os.close(claim)
-                self._on_capture_end()
         return Phase.SETTLED if self._ledgers.finished == access.container.started_ns else Phase.IDLE
+
+    def _capture_if_unclaimed(self, access: Access) -> bool:
+        with self._ledgers.claim() as held:
+            if held:
+                try:
+                    self._capture(access)
+                finally:
+                    self._on_capture_end()
+        return held
 
     def _capture(self, access: Access) -> None:
         container, capture = access.container, ContainerCapture(self._destination, access, CaptureOptions())
@@ -258,9 +261,9 @@ class Worker:
 
     def _close_removed(self) -> None:
         """Close the sessions of a container that no longer exists, and then drop its ledgers."""
-        if (claim := self._ledgers.claim()) is None:
-            return
-        try:
+        with self._ledgers.claim() as held:
+            if not held:
+                return
             container, ledgers = self.state.container, self._ledgers
             enabled = container is None or self._is_enabled(container)
             unread = enabled and self._seen_running and ledgers.finished is None
@@ -275,8 +278,6 @@ class Worker:
             self._seen_running = False
             self._enter(Phase.FINISHING)
             self._drop_ledgers_once_stored()
-        finally:
-            os.close(claim)
 
     def _drop_ledgers_once_stored(self) -> None:
         """Spooled objects may yet be damaged. The uploader reports a failure, and a listing retries."""

@@ -34,6 +34,11 @@ class Stat(NamedTuple):
     # A regular file takes less disk than its size, so it may have holes.
     sparse: bool = False
 
+    @property
+    def changed_ns(self) -> int:
+        """The ctime. Without one, the latest moment that an mtime in whole seconds could stand for."""
+        return self.ctime_ns or self.mtime_ns + 10**9 - 1
+
 
 @dataclass(frozen=True)
 class Process:

@@ -203,20 +203,6 @@ class Checkout:
         matched = self._ignores.match(path[len(self.top) :].lstrip("/"), is_dir)
         return matched and self.index is not None and not self.tracks(path)
 
-    def missing(self) -> list[str]:
-        """The tracked files that the work tree lacks. No scan finds those deleted before the first one."""
-        folders: dict[str, list[str]] = {}
-        for inside, _ in self.index or ():
-            if ".." not in inside.split("/"):
-                folder, name = posixpath.split(posixpath.join(self.top, inside.lstrip("/")))
-                folders.setdefault(folder, []).append(name)
-        gone: list[str] = []
-        for folder, names in folders.items():
-            with suppress(OSError):
-                entries = self._fs.scan(folder) or {}
-                gone += (posixpath.join(folder, name) for name in names if name not in entries)
-        return gone
-
     def depends_on(self, path: str) -> bool:
         """Whether a change to this path calls for `forget`."""
         for folder in self.folders:

@@ -14,7 +14,7 @@ from agentstated.agents.registry import AGENTS
 from agentstated.capture.container import ContainerCapture
 from agentstated.capture.options import CaptureOptions
 from agentstated.capture.result import CaptureResult
-from agentstated.errors import EngineError, Error, StoreError, StoreUnavailableError
+from agentstated.errors import Error, StoreError, StoreUnavailableError
 from agentstated.jobs import tmpfs
 from agentstated.jobs.deadline import Deadline, limit
 from agentstated.runtimes import labels
@@ -30,8 +30,6 @@ PATIENCE = 10.0
 NO_SESSION = "found no session of " + " or ".join(agent.title for agent in AGENTS)
 # How long reading waits for a store that says nothing, and the most of a deadline that this may take.
 _SILENCE, _SILENT_SHARE = 3.0, 0.1
-# Reading stops by itself at its limit, and lists what it left, unless the limit was set after it began.
-_OVERRUN = 0.3
 _LISTED = 10
 
 # Sends a request to the daemon on a state directory, with a timeout. Raises `NoDaemonError`.
@@ -105,26 +103,28 @@ class Job:
         def between_reads() -> None:
             if not follow and (sent := self.destination.uploader.bytes_sent):
                 self.reporter.progress(sent, None)
-            overdue = time.monotonic() >= self.deadline.read_by + _OVERRUN
-            if overdue and not all(session.idle for session in capture.trackers.values()):
-                # The capture keeps what it has read, and records this as a gap.
-                raise EngineError("there was no time left to read all of its files")
 
-        capture = ContainerCapture(self.destination, access, self.options, between_reads)
+        capture = ContainerCapture(
+            self.destination,
+            access,
+            self.options,
+            deadline=lambda: self.deadline.read_by,
+            progress=between_reads,
+        )
         try:
             if follow:
                 capture.follow()
             else:
-                capture.once(limit(self.deadline.read_by))
+                capture.once()
         finally:
             # A second attempt that found nothing does not undo the first.
-            if (outcome := capture.outcome()).sessions or not self.account.outcome.sessions:
+            if (outcome := capture.result()).sessions or not self.account.outcome.sessions:
                 self.account.outcome = outcome
         return capture
 
     def store(self, capture: ContainerCapture) -> None:
         """Return only once the store has all that was captured."""
-        capture.compact(limit(self.deadline.read_by))
+        capture.compact()
         self._flush()
         capture.confirm()
 
@@ -164,7 +164,7 @@ class Job:
     def warn_of_losses(self) -> None:
         outcome = self.account.outcome
         # An import leaves alone only what it was told to.
-        for line in loss_lines(replace(outcome, left_alone=0) if self.options.claude_dir else outcome):
+        for line in loss_lines(replace(outcome, left_alone=0) if self.options.config_dir else outcome):
             self.reporter.say(line)
 
     def _flush(self) -> None:
@@ -206,6 +206,8 @@ class Job:
 
 
 def loss_lines(outcome: CaptureResult) -> Iterator[str]:
+    yield from outcome.errors
+    yield from outcome.notes
     for session in outcome.sessions:
         for gap in session.gaps:
             yield f"session {session.id} may be incomplete: {gap}"

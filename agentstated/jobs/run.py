@@ -4,7 +4,6 @@ The restore ends before the start is asked for, and the removal comes after the 
 depends on winning a race.
 """
 
-import os
 import subprocess
 import threading
 import time
@@ -64,9 +63,8 @@ class Run:
         self._id, self._ledgers = created, Ledgers(self._job.destination.ledgers, created)
         with ExitStack() as held:
             held.callback(self._remove_unless_kept)
-            if (claim := self._ledgers.claim()) is None:
+            if not held.enter_context(self._ledgers.claim()):
                 raise RefusedError(f"another agentstated is capturing {short_id(created)}")
-            held.callback(os.close, claim)
             self._signals.resume()
             held.enter_context(self._launcher.keeping_tmpfs(created))
             held.callback(self._signals.defer)
@@ -182,10 +180,10 @@ class Run:
         self._code = self._runtime.wait(self._id)
         job.deadline.start()
         # Someone may have restarted it. A first reading that broke off gets another try too.
-        read_to_end = self._ledgers.finished == self._runtime.inspect(self._id).started_ns
+        read_to_end = bool(capture and capture.finished == self._runtime.inspect(self._id).started_ns)
         if capture is None or (not read_to_end and time.monotonic() < job.deadline.read_by):
             capture = self._follow()
-            read_to_end = self._ledgers.finished is not None
+            read_to_end = capture.finished is not None
         job.store(capture)
         if self._lost_before:
             # What we continued may still be in the daemon's spool.

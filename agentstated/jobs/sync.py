@@ -8,9 +8,9 @@ import msgspec
 from msgspec.structs import replace
 
 from agentstated.agents.registry import is_agent_process
+from agentstated.capture.globs import Globs
 from agentstated.capture.options import CaptureOptions
 from agentstated.capture.result import CaptureResult
-from agentstated.capture.scope import Globs
 from agentstated.errors import NoDaemonError, NotFoundError, RefusedError
 from agentstated.jobs.deadline import limit
 from agentstated.jobs.job import Job
@@ -46,7 +46,7 @@ def import_sessions(job: Job, config_dir: str, workspace: str | None, match: str
     """Take the sessions of an agent's config directory on this host that fit a glob."""
     with job.accounting():
         folder = _existing(config_dir)
-        job.options = replace(job.options, root="/", claude_dir=folder, match=match, everything=False)
+        job.options = replace(job.options, root="/", config_dir=folder, match=match, everything=False)
         return _sync(job, FolderAccess("/", folder_container(folder, workspace, job.destination.host)))
 
 
@@ -71,12 +71,10 @@ def _sync(job: Job, access: Access) -> CaptureResult:
     with access:
         job.warn_of_unset(access.container)
         while True:
-            if (claim := ledgers.claim()) is not None:
-                try:
+            with ledgers.claim() as held:
+                if held:
                     job.store(job.capture(access, follow=False))
-                finally:
-                    os.close(claim)
-                return job.account.outcome
+                    return job.account.outcome
             if outcome := _ask_daemon_to_read(job, access.container.id):
                 job.account.outcome = outcome
                 job.flush_daemon()

@@ -88,10 +88,6 @@ class Access(ABC):
         """
         return None
 
-    def deleted_from_image(self) -> list[str]:
-        """The paths of the image that the container has deleted. Slow; empty if it cannot be known."""
-        return []
-
     @abstractmethod
     def release(self) -> str | None:
         """Let the engine finish with a container that has ended, once its files are read.

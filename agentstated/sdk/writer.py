@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from agentstated.agents.claude import locations
 from agentstated.agents.claude.facts import Facts
-from agentstated.agents.claude.paths import absolute
 from agentstated.agents.claude.slug import slug
 from agentstated.agents.claude.thinking import signed_spans
 from agentstated.archive.branches import Branch
@@ -20,6 +19,7 @@ from agentstated.archive.records import Changes, Entry, Provenance
 from agentstated.archive.sink import Sink
 from agentstated.archive.state import State
 from agentstated.archive.writer import Writer
+from agentstated.paths import absolute
 from agentstated.redact.known_secrets import KnownSecrets
 from agentstated.saver.sealer import Sealed, Sealer
 from agentstated.sdk import entries, keys

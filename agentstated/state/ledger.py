@@ -4,6 +4,7 @@ A ledger is only a cache. One that is lost or damaged costs a comparison with th
 """
 
 import contextlib
+import errno
 import os
 import shutil
 import struct
@@ -21,7 +22,6 @@ from agentstated.archive.names import Point
 from agentstated.archive.records import Checkpoint
 from agentstated.archive.state import State
 from agentstated.errors import DamagedError
-from agentstated.fs.base import Stat
 from agentstated.settings import DAY, Settings
 from agentstated.state import directory
 
@@ -30,23 +30,16 @@ _FRAME = struct.Struct("<II")
 _OWN, _RESTORED = ".ledger", ".restored"
 # An empty file that says: what this ledger builds on will never be in the store.
 _DISOWNED = ".disowned"
-_FOLLOWING, _FINISHED = "following", "finished"
+_FOLLOWING, _FINISHED, _LISTING = "following", "finished", "listing"
 _UNUSED_FOR = 30 * DAY
 
-# It matches no file.
-UNKNOWN = Stat(0, 0, 0, 0, 0, 0, 0)
-# Where a secret lies in a file of the container: a stored path, an offset, a length and a short check.
-Sample = tuple[str, int, int, str]
 
-
-class Entries(Struct):
-    """A ledger's content. On disk it is one of these, then an `Update` for each checkpoint since."""
+class Ledger(Struct):
+    """On disk it is one of these, then an `Update` for each checkpoint since."""
 
     state: State
-    # By stored path: each file seen in this container, as it was when it was read.
-    stats: dict[str, Stat] = field(default_factory=dict)
-    # By variable. The process that held a secret may be gone when we next have to mask it.
-    samples: dict[str, list[Sample]] = field(default_factory=dict)
+    # By stored path, the fingerprint of each file met in this container. Any other value matches no file.
+    stats: dict[str, object] = field(default_factory=dict)
     # When the container had last started.
     started_ns: int = 0
     # Where a restore put the session, if a restore wrote this.
@@ -56,8 +49,8 @@ class Entries(Struct):
 
 
 class Update(Struct):
-    stats: dict[str, Stat | None]
-    samples: dict[str, list[Sample]]
+    # None removes a path.
+    stats: dict[str, object]
     started_ns: int
     point: Point | None = None
     checkpoint: Checkpoint | None = None
@@ -70,10 +63,27 @@ class Ledgers:
         self.container = container
         self._folder = root / container
 
-    def claim(self) -> int | None:
-        """A descriptor that keeps other processes from capturing the container, or None if one already is."""
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[bool]:
+        """Keeps other processes from capturing the container. False if one already is."""
+        try:
+            lock = self._lock()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            # A full disk must not stop capture. At worst, two captures make two branches.
+            yield True
+            return
+        try:
+            yield lock is not None
+        finally:
+            if lock is not None:
+                os.close(lock)
+
+    def _lock(self) -> int | None:
         while True:
             directory.make_private(self._folder)
+            # Another process may remove the folder between any two of these calls.
             with contextlib.suppress(FileNotFoundError):
                 lock = directory.lock(self._folder, os.O_RDONLY)
                 if lock is None or os.fstat(lock).st_nlink:
@@ -84,7 +94,7 @@ class Ledgers:
         files = (os.path.splitext(name) for name in directory.entries(self._folder))
         return {names.unescape_id(stem) for stem, suffix in files if suffix in (_OWN, _RESTORED, _DISOWNED)}
 
-    def load(self, session: str) -> Entries | None:
+    def load(self, session: str) -> Ledger | None:
         """What was captured or restored last."""
         found = []
         for suffix in (_OWN, _RESTORED):
@@ -95,28 +105,59 @@ class Ledgers:
         try:
             data = self._path(session, max(found)[1]).read_bytes()
             first, *updates = records = list(_records(data))
-            entries = msgspec.msgpack.decode(first, type=Entries)
+            ledger = msgspec.msgpack.decode(first, type=Ledger)
             for record in updates:
-                _apply(entries, msgspec.msgpack.decode(record, type=Update))
+                _apply(ledger, msgspec.msgpack.decode(record, type=Update))
             whole = sum(_FRAME.size + len(record) for record in records) == len(data)
-            entries.updates = len(updates) if whole else None
+            ledger.updates = len(updates) if whole else None
         except (OSError, ValueError, DamagedError):
             return None
         if self.disowned(session):
-            entries.state = State(layout=entries.state.layout)
-        return entries
+            ledger.state = State(layout=ledger.state.layout)
+        return ledger
 
-    def save(self, session: str, entries: Entries) -> None:
+    def restored_ns(self, session: str) -> int:
+        """When a restore last put the session into the container, if no capture has gone on from there."""
+        try:
+            return os.stat(self._path(session, _RESTORED)).st_mtime_ns
+        except OSError:
+            return 0
+
+    def load_listing(self) -> dict[str, dict[str, int]]:
+        """What the container's mounts held when they were first scanned. Empty if that has been lost."""
+        try:
+            (record,) = _records((self._folder / _LISTING).read_bytes())
+            folders = msgspec.msgpack.decode(record, type=dict[bytes, tuple[bytes, list[int]]])
+        except (OSError, ValueError):
+            return {}
+        return {
+            os.fsdecode(folder): dict(zip(os.fsdecode(names).split("/"), marks, strict=False))
+            for folder, (names, marks) in folders.items()
+        }
+
+    def save_listing(self, listing: dict[str, dict[str, int]]) -> None:
+        """Without it, the next process lists the mounts afresh, so a full disk is no error here."""
+        # Names need not be UTF-8.
+        folders = {
+            os.fsencode(f): (os.fsencode("/".join(marks)), list(marks.values()))
+            for f, marks in listing.items()
+        }
+        with contextlib.suppress(OSError):
+            self._replace(self._folder / _LISTING, folders)
+
+    def _replace(self, path: Path, record: object) -> None:
         directory.make_private(self._folder)
-        path = self._path(session, _RESTORED if entries.restored else _OWN)
         draft = path.with_name(f".{os.urandom(4).hex()}")
         try:
-            _write(draft, os.O_CREAT | os.O_EXCL, entries)
+            _write(draft, os.O_CREAT | os.O_EXCL, record)
             draft.rename(path)
         finally:
             draft.unlink(missing_ok=True)
+
+    def save(self, session: str, ledger: Ledger) -> None:
+        self._replace(self._path(session, _RESTORED if ledger.restored else _OWN), ledger)
         self._path(session, _DISOWNED).unlink(missing_ok=True)
-        if not entries.restored:
+        if not ledger.restored:
             self._path(session, _RESTORED).unlink(missing_ok=True)
 
     def append(self, session: str, update: Update) -> None:
@@ -205,8 +246,8 @@ def note_restore(
 ) -> None:
     """Tell a later capture which checkpoint it continues, and which stored paths the container now has."""
     with contextlib.suppress(OSError):
-        entries = Entries(state, dict.fromkeys(present, UNKNOWN), restored=layout)
-        Ledgers(root(settings), container).save(session, entries)
+        ledger = Ledger(state, dict.fromkeys(present, 0), restored=layout)
+        Ledgers(root(settings), container).save(session, ledger)
 
 
 def forget(settings: Settings, sessions: Collection[str]) -> None:
@@ -216,10 +257,10 @@ def forget(settings: Settings, sessions: Collection[str]) -> None:
             ledgers.drop(session)
 
 
-def _write(path: Path, flags: int, record: Entries | Update) -> None:
+def _write(path: Path, flags: int, record: object) -> None:
     data = msgspec.msgpack.encode(record)
     with open(os.open(path, os.O_WRONLY | flags, 0o600), "wb") as file:
-        file.write(_FRAME.pack(len(data), zlib.crc32(data)) + data)
+        file.writelines((_FRAME.pack(len(data), zlib.crc32(data)), data))
 
 
 def _records(data: bytes) -> Iterator[memoryview]:
@@ -233,13 +274,12 @@ def _records(data: bytes) -> Iterator[memoryview]:
         start += _FRAME.size + length
 
 
-def _apply(entries: Entries, update: Update) -> None:
+def _apply(ledger: Ledger, update: Update) -> None:
     if update.point and update.checkpoint:
-        entries.state.apply(update.point, update.checkpoint)
+        ledger.state.apply(update.point, update.checkpoint)
     for path, stat in update.stats.items():
-        if stat:
-            entries.stats[path] = stat
+        if stat is not None:
+            ledger.stats[path] = stat
         else:
-            entries.stats.pop(path, None)
-    entries.samples.update(update.samples)
-    entries.started_ns = update.started_ns
+            ledger.stats.pop(path, None)
+    ledger.started_ns = update.started_ns

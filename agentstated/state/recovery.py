@@ -1,7 +1,6 @@
 """Keeps the ledgers true to the spool. A writer that cannot ask the store has only them to go by."""
 
 import contextlib
-import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from agentstated.archive.state import State
 from agentstated.errors import Error
 from agentstated.settings import Settings
 from agentstated.state import ledger
-from agentstated.state.ledger import UNKNOWN, Entries, Ledgers
+from agentstated.state.ledger import Ledger, Ledgers
 
 
 class LedgerRecovery:
@@ -25,7 +24,7 @@ class LedgerRecovery:
         lost = {key.removeprefix(names.session_prefix(session)) for key in keys}
         for ledgers in ledger.every(self._settings):
             if session in ledgers.sessions():
-                state = entries.state if (entries := ledgers.load(session)) else State()
+                state = loaded.state if (loaded := ledgers.load(session)) else State()
                 if not state.point or lost & {state.point.name, *state.holders()}:
                     ledgers.disown(session)
 
@@ -37,13 +36,12 @@ class LedgerRecovery:
                 ends[self._read(session, point, spooled[point]).header.provenance.container] = point
         for ledgers in ledger.every(self._settings) if ends else ():
             if (end := ends.get(ledgers.container[:12])) and not ledgers.disowned(session):
-                with contextlib.suppress(OSError, Error), contextlib.ExitStack() as held:
-                    if (claim := ledgers.claim()) is not None:
-                        held.callback(os.close, claim)
+                with contextlib.suppress(OSError, Error), ledgers.claim() as held:
+                    if held:
                         self._catch_up(ledgers, session, spooled, end)
 
     def _catch_up(self, ledgers: Ledgers, session: str, spooled: Mapping[Point, Path], end: Point) -> None:
-        old = ledgers.load(session) or Entries(State())
+        old = ledgers.load(session) or Ledger(State())
         state, before = old.state, old.state.point
         for point, path in spooled.items() if before != end else ():
             if point.sequence == (state.point.sequence if state.point else 0) + 1:
@@ -57,8 +55,8 @@ class LedgerRecovery:
                 for path, entry in state.files.items()
                 if ledgers.container.startswith(entry.origin or "/")
             ]
-            stats = dict.fromkeys((*old.stats, *had), UNKNOWN)
-            ledgers.save(session, Entries(state, stats, old.samples, old.started_ns))
+            stats: dict[str, object] = dict.fromkeys((*old.stats, *had), 0)
+            ledgers.save(session, Ledger(state, stats, old.started_ns))
 
     def _read(self, session: str, point: Point, path: Path) -> Checkpoint:
         return framing.checked(framing.read_sections(self._codec, path.read_bytes()), session, point)

@@ -2,8 +2,10 @@ import subprocess
 
 import pytest
 
-from agentstated.capture.exclusions import file_exclusion, folder_exclusion
+from agentstated.capture.exclusions import rebuildable
 from agentstated.redact.credential_files import (
+    is_credential_file,
+    is_credential_folder,
     is_git_config,
     is_private_key,
     scrub_git_config,
@@ -13,12 +15,13 @@ PEM = b"-----BEGIN OPENSSH PRIVATE KEY-----\nAAAA\n"
 
 
 def test_folders():
-    for path in ("/w/node_modules", "/h/.ssh", "/h/.config/gh", ".config/gcloud"):
-        assert folder_exclusion(path, [])
+    for path in ("/h/.ssh", "/h/.config/gh", ".config/gcloud"):
+        assert is_credential_folder(path)
+    for name in ("build", "gh", ".git"):
+        assert not is_credential_folder(f"/w/{name}")
     for marker in ("pyvenv.cfg", "CACHEDIR.TAG", "conda-meta"):
-        assert folder_exclusion("/w/env", [marker])
-    for name in ("build", "dist", "target", "vendor", "env", "gh", ".git"):
-        assert folder_exclusion(f"/w/{name}", ["a"]) is None
+        assert rebuildable([marker, "bin"])
+    assert not rebuildable(["bin"]) and not rebuildable(["pyvenv.cfg", "main.py"])
 
 
 @pytest.mark.parametrize(
@@ -35,16 +38,16 @@ def test_folders():
     ],
 )
 def test_credential_files_and_their_temporary_copies_are_left_out(name):
-    assert file_exclusion(f"/w/{name}")
-    assert file_exclusion(f"/w/{name}.tmp.12.ab3f")
+    assert is_credential_file(f"/w/{name}")
+    assert is_credential_file(f"/w/{name}.tmp.12.ab3f")
 
 
 @pytest.mark.parametrize(
     "name", [".env.example", ".env.local.sample", "id_rsa.pub", "env.py", "versions.env", "id_rsa_test.go"]
 )
 def test_look_alikes_are_kept(name):
-    assert file_exclusion(f"/w/{name}") is None
-    assert file_exclusion(f"/w/{name}.tmp.12.ab3f") is None
+    assert not is_credential_file(f"/w/{name}")
+    assert not is_credential_file(f"/w/{name}.tmp.12.ab3f")
 
 
 def test_a_key_is_told_from_a_mention_of_one():

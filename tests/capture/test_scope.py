@@ -243,7 +243,8 @@ def test_the_daemon_spares_ignored_files_of_a_bind_mount_and_sync_does_not(
     agent.use_write("build/named.txt")
     agent.write("new.txt")
     state = stored(agent, lambda found: "new.txt" in found and "build/named.txt" in found)
-    assert "private.local" not in state and "old.txt" not in state
+    # A clone would lack an untracked file, however old it is.
+    assert "private.local" not in state and "old.txt" in state
     cli.ok("sync", box.name)
     assert "private.local" in Stored(cli, agent.id)
 

@@ -76,11 +76,6 @@ def test_ignoring_agrees_with_git(sh, find, tmp_path):
     assert not checkout.ignored(f"{repo}/a.log", False)
 
 
-def test_tracked_files_that_are_gone(sh, find, tmp_path):
-    sh("cd repo; mkdir d; touch d/b c; git add .; rm -r d a")
-    assert sorted(find("repo").missing()) == [f"{tmp_path}/repo/a", f"{tmp_path}/repo/d/b"]
-
-
 FORMS = {
     "plain": ("", ""),
     "sha256": ("--object-format=sha256", ""),

@@ -1,22 +1,36 @@
 """Claude Code, behind the `Agent` protocol."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
 from agentstated.agents.claude import locations, processes, resume, steps, thinking
+from agentstated.agents.sessions import Import, SessionFinder
 from agentstated.agents.steps import Step
 from agentstated.archive.layout import Layout
 from agentstated.archive.records import Kind
 from agentstated.fs.base import Filesystem
 from agentstated.redact.known_secrets import KnownSecrets
 from agentstated.redact.masker import Style
-
-_SMALL_FILE = 1 << 20
+from agentstated.runtimes.access import Access
 
 
 class ClaudeCode:
     name = "claude-code"
     title = "Claude Code"
+    stored_name = ""
+
+    def finder(
+        self, access: Access, secrets: KnownSecrets, known: Collection[str], importing: Import | None
+    ) -> SessionFinder:
+        from agentstated.agents.claude.finder import ClaudeFinder
+
+        return ClaudeFinder(access, secrets, known, importing)
+
+    def is_memory(self, folder: str, name: str, is_dir: bool) -> bool:
+        return locations.is_memory(folder, name, is_dir)
+
+    def is_temporary(self, path: str) -> bool:
+        return locations.is_staging(path)
 
     def is_process(self, argv: Sequence[str]) -> bool:
         return processes.is_agent(argv)
@@ -56,8 +70,7 @@ class ClaudeCode:
         return thinking.signed_spans(line)
 
     def learn_secrets(self, fs: Filesystem, config: str, secrets: KnownSecrets) -> None:
-        def read(name: str) -> bytes:
-            return fs.read_if_there(f"{config}/{name}", _SMALL_FILE) or b""
+        from agentstated.agents.claude.discovery import learn_secrets
 
-        secrets.learn_login(processes.tokens(read(locations.CREDENTIALS)))
-        secrets.learn_environment(processes.settings_env(read(locations.SETTINGS)))
+        for name in (locations.CREDENTIALS, locations.SETTINGS):
+            learn_secrets(fs, config, name, secrets)

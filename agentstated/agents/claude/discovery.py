@@ -1,134 +1,162 @@
-"""Finds the sessions in a container, wherever its agents keep them, and tells which are its own."""
+"""Finds Claude Code's sessions in a container, wherever it keeps them, and tells which ran there."""
 
-import contextlib
+import errno
 import posixpath
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from stat import S_ISDIR, S_ISREG
+from stat import S_ISDIR, S_ISLNK, S_ISREG
+from typing import NamedTuple
 
 from agentstated.agents.claude import locations, processes
-from agentstated.agents.claude.paths import absolute
-from agentstated.agents.claude.running import Presence
+from agentstated.agents.claude.running import RunningSessions
+from agentstated.agents.sessions import Import
 from agentstated.archive import names
-from agentstated.capture.options import CaptureOptions
 from agentstated.errors import UsageError
-from agentstated.fs.base import Stat
-from agentstated.paths import within
+from agentstated.fs.base import Filesystem, Stat
+from agentstated.paths import absolute, within
 from agentstated.redact.known_secrets import KnownSecrets
 from agentstated.runtimes.access import Access, Activity
 
 _SMALL_FILE = 1 << 20
 _MOST_PLACES = 500
 _RECOGNISABLE = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\.jsonl")
+_SESSION_ID = re.compile(rb'"sessionId": ?"([\w.-]{1,128})"')
 
 
 @dataclass
 class Config:
     """A config directory."""
 
+    # As the CLI knows it, which may lead through symlinks.
     path: str
     home: str
     # Of the processes that use it. It is read for a few paths, and never stored.
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
-    settings: bytes = field(default=b"", repr=False)
 
 
-@dataclass(frozen=True)
-class Sighting:
-    """Where a session's files are."""
+class Project(NamedTuple):
+    """A folder of transcripts."""
 
     config: Config
+    # As the CLI knows it.
+    path: str
+
+
+class Location(NamedTuple):
+    """Where a session's files are."""
+
+    project: Project
+    # The real path of the main transcript.
     transcript: str
-    # Transcripts that the CLI set aside, and copies under other slugs.
+    # As the CLI knows them: transcripts that it set aside, copies under other slugs, and subagents'.
     others: frozenset[str]
     scratches: frozenset[str]
-    # The transcript's user and group. The file itself may be deleted at any time.
-    owner: tuple[int, int]
+
+
+def learn_secrets(fs: Filesystem, config: str, name: str, secrets: KnownSecrets) -> None:
+    """Read the credentials or the settings of a config directory."""
+    data = fs.read_if_there(f"{config}/{name}", _SMALL_FILE) or b""
+    if name == locations.CREDENTIALS:
+        secrets.learn_login(processes.tokens(data))
+    else:
+        secrets.learn_environment(processes.settings_env(data))
 
 
 class Discovery:
     def __init__(
-        self, access: Access, vault: KnownSecrets, options: CaptureOptions, known: Collection[str]
+        self, access: Access, secrets: KnownSecrets, known: Collection[str], importing: Import | None
     ) -> None:
         """`known` are the sessions that this container has been seen to hold before."""
         self._access, self._fs, self._container = access, access.filesystem, access.container
-        self._vault, self._options = vault, options
-        self.presence = Presence(access, known)
+        self._secrets, self._importing = secrets, importing
+        self.running = RunningSessions(access, known)
         self.homes = {"/root"}
-        # By the path that a process would use, which may lead through symlinks.
+        # Possible config directories by the path that a process would use, and existing ones by real path.
         self._candidates: dict[str, Config] = {}
         self.configs: dict[str, Config] = {}
         self._temp_parents = {"/tmp"}
         self.temps: set[str] = set()
-        # Each watched folder, and what it is: a config's `projects`, a project, or part of a temp directory.
-        self._projects: dict[str, Config] = {}
+        # The watched folders, by real path: each `projects`, its projects, and parts of temp directories.
+        self._project_lists: dict[str, Config] = {}
+        self._projects: dict[str, Project] = {}
         self._temp_roots: set[str] = set()
         self._temp_folders: set[str] = set()
+        # A change to one of these paths calls for a full scan.
         self._on_the_way: set[str] = set()
-        # By session and path.
+        # By session, and by path in a project's real folder.
         self.transcripts: dict[str, dict[str, Stat]] = {}
+        # By path: the target of a transcript that is a symlink, and the session of a subagent's transcript.
+        self._targets: dict[str, str] = {}
+        self._parents: dict[str, str] = {}
         self._scratches: dict[str, set[str]] = {}
         # Scratchpads of the layout whose path names no session.
         self.nameless: set[str] = set()
-        # The scratchpads that some session's transcript names.
-        self.claimed: set[str] = set()
         # The ids that are too long to store.
         self.refused: set[str] = set()
+        # By path, why it could not be read.
+        self.errors: dict[str, str] = {}
         self._changed: set[str] = set()
         self._learn_environment(self._container.env, self._container.workdir)
 
-    def update(self, hints: Activity, *, deep: bool, works: Collection[str] = ()) -> set[str]:
-        """Take in what happened, and return the sessions that it concerns.
-
-        `deep` also searches for config directories that no process points at, outside of `works`.
-        """
+    def update(self, activity: Activity, *, deep: bool, trees: Collection[str]) -> set[str]:
+        """Take in what happened, and return the sessions that it concerns."""
         places = (len(self._candidates), len(self._temp_parents))
         if deep:
             self._learn_homes()
-        if hints.everything or hints.processes:
+        if activity.everything or activity.processes:
             self._learn_processes()
         if (
-            hints.everything
+            activity.everything
             or places != (len(self._candidates), len(self._temp_parents))
-            or hints.paths & self._on_the_way
+            or not self._on_the_way.isdisjoint(activity.paths)
+            or not activity.paths.isdisjoint(self.errors)
         ):
             self._scan_all()
         else:
-            self._follow(hints.paths)
-        if deep and not self._options.claude_dir and self._search(works):
+            self._follow(activity.paths)
+        if deep and not self._importing and self._search(trees):
             self._scan_all()
-        if self._changed and self._access.way == "exec":
+        if self._changed and not self._access.has_file_events:
             # The writer's credentials are needed now. It may be new, or there was no shell to ask until now.
             self._learn_processes()
-        self.presence.claim_strays(self.transcripts)
-        changed, self._changed = self._changed | self.presence.take_changes(), set()
-        return changed & self.transcripts.keys()
+        self.running.claim_unregistered(self.transcripts)
+        changed, self._changed = self._changed | self.running.take_changes(), set()
+        return changed
 
-    def sighting(self, session: str, current: str | None) -> Sighting | None:
+    def locate(self, session: str, current: str | None) -> tuple[Location, Stat] | None:
         """None unless the session has a transcript here and is this container's own."""
         files = self.transcripts.get(session, {})
         main = [path for path, stat in files.items() if path.endswith(f"/{session}.jsonl") and stat.size]
         if not main:
             return None
-        transcript = max(main, key=lambda path: (files[path].mtime_ns, path == current))
+        path = max(main, key=lambda path: (files[path].mtime_ns, path == current))
+        project, real = self._projects[posixpath.dirname(path)], self._targets.get(path, path)
         scratches = frozenset(self._scratches.get(session, ()))
-        config = self._projects[posixpath.dirname(transcript)]
-        if self._options.claude_dir:
-            project = posixpath.basename(posixpath.dirname(transcript))
-            if not any(
-                fnmatchcase(name, self._options.match) for name in (session, project, f"{project}/{session}")
-            ):
+        if self._importing:
+            name = posixpath.basename(project.path)
+            if not any(fnmatchcase(n, self._importing.match) for n in (session, name, f"{name}/{session}")):
                 return None
-        elif not self.presence.owns(session, transcript, scratches):
+        elif not self.running.owns(session, real, scratches):
             return None
-        owner = files[transcript].uid, files[transcript].gid
-        return Sighting(config, transcript, frozenset(files) - {transcript}, scratches, owner)
+        others = (posixpath.split(other) for other in files if other != path)
+        known_as = frozenset(f"{self._projects[folder].path}/{name}" for folder, name in others)
+        return Location(project, real, known_as, scratches), files[path]
 
     @property
-    def barriers(self) -> frozenset[str]:
+    def private(self) -> frozenset[str]:
         return frozenset({*self._candidates, *self.configs, *self.temps})
+
+    @contextmanager
+    def reading(self, path: str) -> Iterator[None]:
+        """Agent state that cannot be read must not pass for none."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ELOOP) and len(self.errors) < _MOST_PLACES:
+                self.errors[path] = error.strerror or str(error)
 
     def _add(self, path: str, home: str, env: Mapping[str, str]) -> None:
         if path not in self._candidates and len(self._candidates) < _MOST_PLACES and path != "/":
@@ -137,11 +165,11 @@ class Discovery:
             self._candidates[path].env = env
 
     def _learn_environment(self, env: Mapping[str, str], cwd: str) -> None:
-        self._vault.learn_environment(env)
+        self._secrets.learn_environment(env)
         if len(self._temp_parents) < _MOST_PLACES:
             self._temp_parents.update(locations.temp_parents(env))
-        if folder := self._options.claude_dir:
-            self._add(folder, posixpath.dirname(folder), env)
+        if self._importing:
+            self._add(self._importing.folder, posixpath.dirname(self._importing.folder), env)
             return
         for path, home in locations.config_dirs(env, cwd):
             self._add(path, home, env)
@@ -156,38 +184,38 @@ class Discovery:
             "/root",
             *(absolute(user[5]) for user in users if not user[6].endswith(("nologin", "false"))),
         }
-        # Through the archive calls, listing a folder means fetching all that is in it.
-        if self._access.way == "direct":
-            homes.update(f"/home/{name}" for name in self._scan("/home", watch=True))
+        if self._access.cheap_listing:
+            self._access.watch("/home")
+            homes.update(f"/home/{name}" for name in self._peek("/home"))
             self._on_the_way.add("/home")
         for home in filter(None, homes):
             if home.startswith("/home/"):
                 self.homes.add(home)
-            if not self._options.claude_dir:
+            if not self._importing:
                 self._add(posixpath.join(home, locations.CONFIG), home, {})
 
     def _learn_processes(self) -> None:
-        for process in self.presence.refresh_processes():
+        for process in self.running.refresh_processes():
             self._learn_environment(process.env, process.cwd or "/")
 
-    def _search(self, works: Collection[str]) -> bool:
+    def _search(self, trees: Collection[str]) -> bool:
         before = len(self._candidates), len(self._temp_parents)
         for projects in self._fs.search(locations.PROJECTS):
             path = posixpath.dirname(projects)
             if path in self.configs or any(
-                within(path, work) for work in works if work not in ("/", *self.homes)
+                within(path, tree) for tree in trees if tree not in ("/", *self.homes)
             ):
                 continue
             # Anyone may call a folder "projects".
             usual = posixpath.basename(path) == locations.CONFIG
             if usual or any(
-                any(map(_RECOGNISABLE.fullmatch, self._scan(f"{projects}/{name}")))
-                for name in self._scan(projects)
+                any(map(_RECOGNISABLE.fullmatch, self._peek(f"{projects}/{name}")))
+                for name in self._peek(projects)
                 if name[0] == "-"
             ):
                 self._add(path, posixpath.dirname(path) if usual else "", {})
         # Only the agent's own process may have known where its temp directory is.
-        if not self.presence.seen_any:
+        if not self.running.seen_any:
             for uid in {
                 stat.uid
                 for s, files in self.transcripts.items()
@@ -197,27 +225,35 @@ class Discovery:
                 self._temp_parents.update(map(posixpath.dirname, self._fs.search(locations.temp_name(uid))))
         return before != (len(self._candidates), len(self._temp_parents))
 
-    def _scan(self, folder: str, *, watch: bool = False) -> dict[str, Stat]:
-        if watch:
-            self._access.watch(folder)
-        with contextlib.suppress(OSError):
+    def _peek(self, folder: str) -> dict[str, Stat]:
+        """The entries of a folder that is not known to hold agent state, and so may be unreadable."""
+        try:
+            return self._fs.scan_changed(folder) or {}
+        except OSError:
+            return {}
+
+    def _scan(self, folder: str) -> dict[str, Stat]:
+        self._access.watch(folder)
+        with self.reading(folder):
             return self._fs.scan(folder) or {}
         return {}
 
     def _reach(self, path: str, reached: dict[str, bool]) -> bool:
         """Whether a folder exists. As much of the way to it as does is watched."""
-        if path not in reached:
-            self._on_the_way.add(path)
-            reached[path] = False
-            with contextlib.suppress(OSError):
-                parent = posixpath.dirname(path)
-                if path == "/" or (self._reach(parent, reached) and self._fs.stat(path)):
-                    self._access.watch(path)
-                    reached[path] = True
-        return reached[path]
+        way = "/"
+        for name in path.split("/"):
+            way = posixpath.join(way, name)
+            if way not in reached:
+                self._on_the_way.add(way)
+                reached[way] = way == "/" or self._fs.stat(way) is not None
+                if reached[way]:
+                    self._access.watch(way)
+            if not reached[way]:
+                return False
+        return True
 
     def _resolve(self, path: str, reached: dict[str, bool]) -> str | None:
-        with contextlib.suppress(OSError):
+        with self.reading(path):
             if self._reach(path, reached) and self._reach(real := self._fs.resolve(path), reached):
                 return real
         return None
@@ -225,46 +261,49 @@ class Discovery:
     def _scan_all(self) -> None:
         reached: dict[str, bool] = {}
         found: dict[str, Config] = {}
+        self.errors = {}
         for path, candidate in self._candidates.items():
             if real := self._resolve(path, reached):
-                config = found.setdefault(real, self.configs.get(real) or Config(real, candidate.home))
+                config = found.setdefault(real, self.configs.get(real) or Config(path, candidate.home))
                 config.env = candidate.env or config.env
+        if self._container.is_folder:
+            # A folder may be the host's own root, where other users' homes are closed to us and none of ours.
+            self.errors = {}
         self.configs = found
-        before, self.transcripts, self._projects = self.transcripts, {}, {}
-        for config in found.values():
-            self._on_the_way.add(f"{config.path}/{locations.REGISTRY}")
-            projects = self._resolve(f"{config.path}/{locations.PROJECTS}", reached)
-            self._read_secrets(config)
+        before, self.transcripts, self._projects, self._project_lists = self.transcripts, {}, {}, {}
+        for real, config in found.items():
+            self._on_the_way.add(f"{real}/{locations.REGISTRY}")
+            projects = self._resolve(f"{real}/{locations.PROJECTS}", reached)
+            self._read_secrets(real)
             if projects:
                 self._access.found_state()
-                self._projects[projects] = config
-                for name in self._scan(projects):
-                    self._scan_project(f"{projects}/{name}", config)
-            if projects or self._access.way == "direct":
-                self._read_registry(config)
+                self._project_lists[projects] = config
+                for name, stat in self._scan(projects).items():
+                    self._scan_project(projects, name, stat)
+            if projects or self._access.cheap_listing:
+                self._read_registry(real)
         self._changed = {
             s for s in before.keys() | self.transcripts.keys() if before.get(s) != self.transcripts.get(s)
         } | (self._changed & before.keys())
         self._temp_folders = set()
-        if self._projects:
-            self._temp_folders.update(
-                filter(None, (self._resolve(parent, reached) for parent in self._temp_parents))
-            )
-            self._temp_roots = set(self._temp_folders)
+        if self._project_lists:
+            self._temp_roots = set(filter(None, (self._resolve(p, reached) for p in self._temp_parents)))
+            self._temp_folders.update(self._temp_roots)
             for parent in self._temp_roots:
-                for name in filter(locations.is_temp, self._scan(parent)):
+                for name in filter(locations.is_temp, self._peek(parent)):
                     self._scan_temp(f"{parent}/{name}", 0)
 
     def _follow(self, paths: Collection[str]) -> None:
         registries = set()
         for path in paths:
             folder, name = posixpath.split(path)
-            if config := self._projects.get(folder):
-                if self._projects.get(posixpath.dirname(folder)) is not config:
-                    self._scan_project(path, config)
-                elif locations.transcript_name(name):
-                    with contextlib.suppress(OSError):
-                        self._note(path, name, self._fs.stat(path))
+            if folder in self._project_lists:
+                with self.reading(path):
+                    self._scan_project(folder, name, self._fs.stat(path))
+            elif folder in self._projects:
+                if locations.transcript_name(name):
+                    with self.reading(path):
+                        self._note(path, self._fs.stat(path))
             elif folder in self._temp_folders:
                 depth = next(
                     (d for d in range(3) if posixpath.normpath(folder + "/.." * d) in self._temp_roots), 3
@@ -272,32 +311,49 @@ class Discovery:
                 if depth or locations.is_temp(name):
                     self._scan_temp(path, depth)
             elif folder in self.configs and name in (locations.CREDENTIALS, locations.SETTINGS):
-                self._read_secrets(self.configs[folder])
+                self._read_secrets(folder)
             elif (
                 posixpath.basename(folder) == locations.REGISTRY and posixpath.dirname(folder) in self.configs
             ):
                 registries.add(posixpath.dirname(folder))
-            elif folder == "/home" and not self._options.claude_dir:
+            elif folder == "/home" and not self._importing:
                 self._add(f"{path}/{locations.CONFIG}", path, {})
                 self._scan_all()
         for path in registries & self.configs.keys():
-            self._read_registry(self.configs[path])
+            self._read_registry(path)
 
-    def _scan_project(self, project: str, config: Config) -> None:
-        entries = self._scan(project, watch=True)
-        if project in self._projects:
+    def _scan_project(self, projects: str, name: str, stat: Stat | None) -> None:
+        config, real = self._project_lists[projects], f"{projects}/{name}"
+        if stat and S_ISLNK(stat.mode):
+            real = self._resolve(real, {}) or real
+            # A link from one slug to another: that folder is scanned under its own name.
+            if posixpath.dirname(real) == projects:
+                return
+        if real in self._projects:
             for path in [
-                p for files in self.transcripts.values() for p in files if posixpath.dirname(p) == project
+                p for files in self.transcripts.values() for p in files if posixpath.dirname(p) == real
             ]:
-                self._note(path, posixpath.basename(path), None)
-        self._projects[project] = config
-        for name, stat in entries.items():
-            self._note(f"{project}/{name}", name, stat)
+                self._note(path, None)
+        self._projects[real] = Project(config, f"{config.path}/{locations.PROJECTS}/{name}")
+        for child, found in self._scan(real).items():
+            with self.reading(f"{real}/{child}"):
+                self._note(f"{real}/{child}", found)
 
-    def _note(self, path: str, name: str, stat: Stat | None) -> None:
+    def _note(self, path: str, stat: Stat | None) -> None:
+        name = posixpath.basename(path)
         if not (named := locations.transcript_name(name)):
             return
+        self._targets.pop(path, None)
+        if stat and S_ISLNK(stat.mode):
+            target = self._targets[path] = self._fs.resolve(path)
+            self._reach(posixpath.dirname(target), {})
+            self._on_the_way.add(target)
+            stat = self._fs.stat(target)
         session = named[0]
+        if locations.is_subagent(name):
+            if stat and not stat.size:
+                return
+            session = self._parent_of(path) or session
         if session not in self.transcripts:
             try:
                 names.escape_id(session)
@@ -306,9 +362,19 @@ class Discovery:
                 return
         if stat and S_ISREG(stat.mode):
             self.transcripts.setdefault(session, {})[path] = stat
-        else:
-            self.transcripts.get(session, {}).pop(path, None)
+        elif (files := self.transcripts.get(session)) is not None:
+            files.pop(path, None)
+            if not files:
+                del self.transcripts[session]
         self._changed.add(session)
+
+    def _parent_of(self, subagent: str) -> str | None:
+        """None if the parent's transcript is not beside it. The subagent's is then kept as a session."""
+        if subagent not in self._parents:
+            named = _SESSION_ID.search(self._fs.read_if_there(subagent, _SMALL_FILE) or b"")
+            if named and self._fs.stat(f"{posixpath.dirname(subagent)}/{named[1].decode()}.jsonl"):
+                self._parents[subagent] = named[1].decode()
+        return self._parents.get(subagent)
 
     def _scan_temp(self, path: str, depth: int) -> None:
         """At depth 0 lies `claude-<uid>`, at 1 a slug or `s`, and at 2 a session's own folder."""
@@ -327,19 +393,18 @@ class Discovery:
                 self.temps.add(path)
                 self._changed.update(self.transcripts)
             self._temp_folders.add(path)
-            for child, stat in self._scan(path, watch=True).items():
+            # It may be another user's. A session's own scratchpad is reported when capture cannot read it.
+            self._access.watch(path)
+            for child, stat in self._peek(path).items():
                 if S_ISDIR(stat.mode):
                     self._scan_temp(f"{path}/{child}", depth + 1)
 
-    def _read_secrets(self, config: Config) -> None:
-        def read(name: str) -> bytes:
-            return self._fs.read(f"{config.path}/{name}", _SMALL_FILE) or b""
+    def _read_secrets(self, config: str) -> None:
+        for name in (locations.CREDENTIALS, locations.SETTINGS):
+            with self.reading(f"{config}/{name}"):
+                learn_secrets(self._fs, config, name, self._secrets)
 
-        self._vault.learn_tokens(processes.tokens(read(locations.CREDENTIALS)))
-        config.settings = read(locations.SETTINGS)
-        self._vault.learn_environment(processes.settings_env(config.settings))
-
-    def _read_registry(self, config: Config) -> None:
-        folder = f"{config.path}/{locations.REGISTRY}"
-        if self.presence.read_registry(folder, self._scan(folder, watch=True)):
+    def _read_registry(self, config: str) -> None:
+        folder = f"{config}/{locations.REGISTRY}"
+        if self.running.read_registry(folder, self._scan(folder)):
             self._learn_processes()

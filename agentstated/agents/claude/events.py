@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from agentstated.agents.claude.decoding import decode, json_object
 from agentstated.agents.claude.facts import NOTICES
-from agentstated.agents.claude.paths import absolute
+from agentstated.paths import absolute
 
 EventKind = Literal[
     "prompt", "reply", "thinking", "tool_call", "tool_result", "subagent", "compaction", "system"

@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Iterator
+from datetime import datetime
 
 import msgspec
 
 from agentstated.agents.claude.decoding import decode, json_object
-from agentstated.agents.claude.paths import absolute
+from agentstated.agents.sessions import Conversation, short_title
+from agentstated.paths import absolute
 
-TITLE_LENGTH = 100
+# A title is masked before it is shortened, so this much of its source is kept.
+_TITLE_SOURCE = 4000
 MAX_NAMED = 50_000
 MAX_CWDS = 256
 MAX_OTHER_PATHS = 1_000
@@ -20,6 +23,7 @@ _WRITERS = {
     "NotebookEdit": "notebook_path",
 }
 _PLAN = re.compile(r"\w[\w.-]{0,200}\.md")
+_CALL_ID = re.compile(rb'"tool_use_id": ?"([\w-]{1,200})"')
 _SCRATCHPAD = re.compile(r"/claude-[0-9]+/s/[0-9]{12}/scratchpad(?=/)")
 # The CLI records its own notices and commands as prompts.
 NOTICES = ("<local-command-", "<system-reminder", "<ide_", "<session-start", "<task-notif", "[Request interr")
@@ -32,6 +36,8 @@ class _Entry(msgspec.Struct, rename="camel", gc=False):
 
     type: object = None
     cwd: object = None
+    timestamp: object = None
+    team_name: object = None
     slug: object = None
     relocated_cwd: object = None
     custom_title: object = None
@@ -68,58 +74,87 @@ class Facts(msgspec.Struct):
     # By the name of each copy in the file history, the path that it is a copy of. That may be relative.
     backups: dict[str, str] = {}
 
+    # The folders given by `--add-dir`, `/add-dir` or a setting.
+    added: list[str] = []
+    teams: set[str] = set()
+    # The last tool call to end, and its timestamp.
+    call: tuple[str, str] = ("", "")
+    mid_turn: bool = False
+    # Where the main transcript's last message ends, and its timestamp.
+    message: tuple[int, str] = (0, "")
+
     @property
     def title(self) -> str:
         """One line; empty before the first prompt."""
+        return short_title(self._title_source())
+
+    def conversation(self) -> Conversation:
+        end, timestamp = self.message
+        return Conversation(self._title_source(), self.call[0], self.mid_turn, end, _seconds(timestamp))
+
+    def _title_source(self) -> str:
         return (
             self.custom_title or self.ai_title or self.last_prompt or self.summary or self.first_prompt or ""
         )
 
-    def learn(self, lines: bytes) -> bool:
-        """Take in whole lines, skipping bad ones. True if anything that locates files changed."""
+    def learn(self, lines: bytes, offset: int | None = None) -> bool:
+        """Take in whole lines, skipping bad ones. True if anything that locates files changed.
+
+        `offset` is where the lines start, if they are those of the main transcript.
+        """
         before = self._locations()
         view = memoryview(lines)
         cwd: object = None
         plan: object = None
-        start, size = 0, len(lines)
-        while start < size:
+        last: tuple[_Entry, int, int] | None = None
+        end = -1
+        # Searching for the next brace passes over any number of blank lines at once.
+        while (start := lines.find(b"{", end + 1)) >= 0:
             end = lines.find(b"\n", start)
             if end < 0:
-                end = size
+                end = len(lines)
             entry = decode(_ENTRY, view[start:end]) if end - start > len(b'{"cwd":""}') else None
-            if entry is not None:
-                if entry.cwd is not None and entry.cwd != cwd:
-                    cwd = entry.cwd
-                    self._learn_cwd(cwd)
-                if entry.slug != plan and isinstance(entry.slug, str):
-                    plan = entry.slug
-                    self._learn_plan(f"{plan}.md")
-                if entry.type == "assistant":
-                    if lines.find(b'_path"', start, end) >= 0:
-                        self._learn_writes(entry)
-                elif entry.type == "user":
-                    if self.first_prompt is None:
-                        self.first_prompt = _typed_prompt(entry)
-                    if (
-                        entry.tool_use_result is not _ABSENT
-                        and lines.find(b'"changedFiles"', start, end) >= 0
-                    ):
-                        self._learn_bash_edits(entry)
-                elif entry.type == "attachment":
-                    self._learn_attachment(json_object(entry.attachment))
-                else:
-                    self._learn_metadata(entry)
-            start = end + 1
+            if entry is None:
+                continue
+            if entry.cwd is not None and entry.cwd != cwd:
+                cwd = entry.cwd
+                _append(self.cwds, absolute(cwd))
+            if entry.slug != plan and isinstance(entry.slug, str):
+                plan = entry.slug
+                self._learn_plan(f"{plan}.md")
+            if isinstance(entry.team_name, str):
+                _add(self.teams, entry.team_name[:200])
+            if entry.type == "assistant":
+                last = entry, start, end
+                if lines.find(b'_path"', start, end) >= 0:
+                    self._learn_writes(entry)
+            elif entry.type == "user":
+                last = entry, start, end
+                self._learn_user(entry, lines, start, end)
+            elif entry.type == "attachment":
+                self._learn_attachment(json_object(entry.attachment))
+            else:
+                self._learn_metadata(entry)
+        if last and offset is not None:
+            entry, start, end = last
+            self.message = offset + end + 1, str(entry.timestamp or "")[:40]
+            self.mid_turn = lines.find(b'"tool_use', start, end) >= 0
         return self._locations() != before
 
     def _locations(self) -> tuple[object, ...]:
         # The collections only grow, so their sizes tell whether they changed.
-        sizes = map(len, (self.cwds, self.plans, self.named, self.scratchpads, self.backups))
-        return self.relocated, *sizes
+        grown = (self.cwds, self.plans, self.named, self.scratchpads, self.backups, self.added, self.teams)
+        return self.relocated, *map(len, grown)
 
-    def _learn_cwd(self, value: object) -> None:
-        if len(self.cwds) < MAX_CWDS and (cwd := absolute(value)) and cwd not in self.cwds:
-            self.cwds.append(cwd)
+    def _learn_user(self, entry: _Entry, lines: bytes, start: int, end: int) -> None:
+        if self.first_prompt is None:
+            self.first_prompt = _typed_prompt(entry)
+        if entry.tool_use_result is not _ABSENT and lines.find(b'"changedFiles"', start, end) >= 0:
+            self._learn_bash_edits(entry)
+        # Subagents have transcripts of their own, which are read in no particular order.
+        result, timestamp = _CALL_ID.search(lines, start, end), str(entry.timestamp or "")[:40]
+        if result and timestamp >= self.call[1]:
+            self.call = result[1].decode(), timestamp
 
     def _learn_plan(self, name: str) -> None:
         if _PLAN.fullmatch(name):
@@ -128,10 +163,10 @@ class Facts(msgspec.Struct):
     def _learn_metadata(self, entry: _Entry) -> None:
         self.relocated = absolute(entry.relocated_cwd) or self.relocated
         if entry.custom_title is not None:
-            self.custom_title = _one_line(entry.custom_title)
-        self.ai_title = _one_line(entry.ai_title) or self.ai_title
-        self.last_prompt = _one_line(entry.last_prompt) or self.last_prompt
-        self.summary = _one_line(entry.summary) or self.summary
+            self.custom_title = _title_text(entry.custom_title)
+        self.ai_title = _title_text(entry.ai_title) or self.ai_title
+        self.last_prompt = _title_text(entry.last_prompt) or self.last_prompt
+        self.summary = _title_text(entry.summary) or self.summary
         tracked = _field(entry.snapshot, "trackedFileBackups")
         for path, backup in (
             *(tracked.items() if isinstance(tracked, dict) else ()),
@@ -163,6 +198,20 @@ class Facts(msgspec.Struct):
         if attachment.get("type") == "environment":
             for part in (attachment, *attachment.values()):
                 _add(self.scratchpads, absolute(_field(part, "scratchpadDirectory")))
+                for folder in _items(_field(part, "additionalWorkingDirectories")):
+                    _append(self.added, absolute(folder))
+
+
+def _append(folders: list[str], folder: str | None) -> None:
+    if folder and len(folders) < MAX_CWDS and folder not in folders:
+        folders.append(folder)
+
+
+def _seconds(timestamp: str) -> float:
+    try:
+        return max(datetime.fromisoformat(timestamp).timestamp(), 0)
+    except (ValueError, OverflowError):
+        return 0
 
 
 def _add(paths: set[str], path: str | None, limit: int = MAX_OTHER_PATHS) -> None:
@@ -180,16 +229,9 @@ def _items(value: object) -> list[object]:
     return value if isinstance(value, list) else []
 
 
-def _one_line(value: object) -> str | None:
-    if not isinstance(value, str):
-        return None
-    words = value.lstrip()[: 10 * TITLE_LENGTH].split()
-    line = " ".join(words)
-    if len(line) > TITLE_LENGTH:
-        # A secret that is cut in two can no longer be recognised and masked, so no word is.
-        whole_words = line[: TITLE_LENGTH + 1].rpartition(" ")[0]
-        line = whole_words or line[:TITLE_LENGTH]
-    return (line if line.isprintable() else "".join(filter(str.isprintable, line))) or None
+def _title_text(value: object) -> str | None:
+    text = value.lstrip()[:_TITLE_SOURCE] if isinstance(value, str) else ""
+    return text if any(c.isprintable() and not c.isspace() for c in text) else None
 
 
 def _texts(content: object) -> Iterator[object]:
@@ -205,5 +247,5 @@ def _typed_prompt(entry: _Entry) -> str | None:
         or entry.tool_use_result is not _ABSENT
     ):
         return None
-    texts = map(_one_line, _texts(json_object(entry.message).get("content")))
+    texts = map(_title_text, _texts(json_object(entry.message).get("content")))
     return next((text for text in texts if text and not text.startswith(_NOT_TYPED)), None)

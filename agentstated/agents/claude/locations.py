@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from agentstated.agents.claude.facts import Facts
-from agentstated.agents.claude.paths import absolute
 from agentstated.agents.claude.slug import slug
+from agentstated.paths import absolute
 
 CONFIG = ".claude"
 PROJECTS = "projects"
@@ -27,12 +27,21 @@ MEMORY_ENTRIES = frozenset(
         "output-styles",
         "agent-memory",
         "agent-memory-local",
+        "workflows",
+        "loop.md",
     }
 )
-_SESSION_FOLDERS = ("file-history", TASKS, "uploads", "dev-mods")
+BACKUPS = "file-history"
+_SESSION_FOLDERS = (BACKUPS, "uploads", "dev-mods")
+# In the config directory, these may hold credentials. They stay behind even if the agent wrote them.
+_SECRET_ENTRIES = frozenset(
+    {SETTINGS, REGISTRY, "history.jsonl", "session-env", "shell-snapshots", "backups", "ide", "debug"}
+)
+_MANAGED_SETTINGS = "/etc/claude-code/managed-settings.json"
 
 # A transcript that the CLI has set aside keeps its session's id at the start of its name.
 _TRANSCRIPT = re.compile(r"(.+?)(?:(\.orphaned-.*\.jsonl|\.jsonl\.superseded-.*)|\.jsonl)", re.DOTALL)
+_SUBAGENT = re.compile(r"agent-[\w-]+\.jsonl")
 _TEMP = re.compile(r"claude-[0-9]+")
 _STAGING = re.compile(r"\.tmp\.[0-9]+\.[0-9a-f]+\Z")
 
@@ -80,15 +89,41 @@ def is_output(path: str) -> bool:
     return "/tool-results/" in path or (path.endswith(".output") and f"/{TASKS}/" in path)
 
 
+def is_subagent(name: str) -> bool:
+    """Up to version 2.0, the CLI keeps a subagent's transcript beside those of the sessions."""
+    return bool(_SUBAGENT.fullmatch(name))
+
+
 def session_paths(config: str, session: str, facts: Facts) -> Iterator[str]:
-    """What belongs to a session in the config directory, outside its project folders."""
+    """What belongs to a session in the config directory, apart from its project folders and task lists."""
     yield from (f"{config}/{folder}/{session}" for folder in _SESSION_FOLDERS)
     yield from (f"{config}/plans/{plan}" for plan in facts.plans)
+    yield from (f"{config}/teams/{_folder_name(team)}" for team in facts.teams if team)
 
 
-def is_backup(path: str) -> bool:
-    """Whether a session's own file is a copy that the file history made."""
-    return "/file-history/" in path
+def task_lists(config: str, session: str, facts: Facts, env: Mapping[str, str]) -> Iterator[str]:
+    names = (env.get("CLAUDE_CODE_TASK_LIST_ID", "")[:200], *facts.teams)
+    yield from (f"{config}/{TASKS}/{name}" for name in (session, *map(_folder_name, names)) if name)
+
+
+def _folder_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "-", text)
+
+
+def may_hold_secrets(path: str, config: str) -> bool:
+    return path.startswith(f"{config}/") and path[len(config) + 1 :].partition("/")[0] in _SECRET_ENTRIES
+
+
+def settings_files(config: str, work: str, given: Iterable[str]) -> list[str]:
+    """In order of precedence. `given` are the files that `--settings` names."""
+    project = [posixpath.join(work, CONFIG, name) for name in ("settings.local.json", SETTINGS) if work]
+    return [_MANAGED_SETTINGS, *given, *project, f"{config}/{SETTINGS}"]
+
+
+def is_memory(folder: str, name: str, is_dir: bool) -> bool:
+    if name in MEMORY_FILES:
+        return not is_dir
+    return name in MEMORY_ENTRIES and folder.endswith("/" + CONFIG)
 
 
 def memory_paths(config: str, work: str) -> Iterator[str]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from agentstated.agents.claude.decoding import json_object
-from agentstated.agents.claude.paths import absolute
+from agentstated.paths import absolute
 
 _FENCE = re.compile(r"[ \t>]*+(`{3,}+(?!.*`)|~{3,}+)(.*)")
 _IMPORT = re.compile(r"(?<!\S)@((?:[\w.]|~/|/)(?:[^\s\\]|\\ )*+)")

@@ -8,7 +8,7 @@ from datetime import datetime
 from itertools import pairwise
 
 from agentstated.agents.claude.decoding import json_object
-from agentstated.agents.claude.paths import absolute
+from agentstated.paths import absolute
 
 _SESSION = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
 _PROGRAM = re.compile(r"(?:^|/)claude$|/claude(?:-code|-agent-sdk|/versions)/")
@@ -50,6 +50,14 @@ def registration(data: bytes) -> Registration | None:
 def is_agent(argv: Sequence[str]) -> bool:
     """Whether a command is the CLI: its own program, or a script of its packages under an interpreter."""
     return any(_PROGRAM.search(word) for word in argv[:2])
+
+
+def settings_given(argv: Sequence[str]) -> list[str]:
+    """The values of `--settings`: each is a file's path, or JSON."""
+    options = ((*word.partition("="), following) for word, following in pairwise([*argv, ""]))
+    return [
+        value if equals else following for name, equals, value, following in options if name == "--settings"
+    ]
 
 
 def first_prompt(transcript_start: bytes) -> tuple[str, float] | None:

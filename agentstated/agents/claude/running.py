@@ -13,12 +13,12 @@ _MOST_COMMANDS = 100
 _TRANSCRIPT_START = 256 << 10
 
 
-class Presence:
+class RunningSessions:
     def __init__(self, access: Access, known: Collection[str]) -> None:
         self._fs, self._container = access.filesystem, access.container
         self._ran = set(known) | processes.sessions_of(self._container.argv, self._container.env)
-        # It ran here once, but has since been resumed elsewhere.
-        self._ceded: set[str] = set()
+        # Sessions that ran here once, but have since been resumed elsewhere.
+        self.ceded: set[str] = set()
         # By pid.
         self._running: dict[int, Registration] = {}
         self._records: dict[str, tuple[Stat, Registration | None]] = {}
@@ -30,6 +30,8 @@ class Presence:
         # The arguments of the CLIs that were running at the last look, and of those that have ended since.
         self._commands: set[tuple[str, ...]] = set(filter(processes.is_agent, [self._container.argv]))
         self._ended: list[tuple[str, ...]] = []
+        # What their `--settings` options said.
+        self.settings = set(processes.settings_given(self._container.argv))
 
     @property
     def seen_any(self) -> bool:
@@ -37,16 +39,13 @@ class Presence:
         return bool(self.cwds)
 
     @property
-    def running(self) -> set[str]:
-        return {registration.session for registration in self._running.values()}
+    def running(self) -> frozenset[str]:
+        return frozenset(registration.session for registration in self._running.values())
 
     def owns(self, session: str, transcript: str, scratches: Collection[str]) -> bool:
         if not self._shared(transcript):
             return True
-        return session not in self._ceded and (session in self._ran or not all(map(self._shared, scratches)))
-
-    def ceded(self, session: str) -> bool:
-        return session in self._ceded
+        return session not in self.ceded and (session in self._ran or not all(map(self._shared, scratches)))
 
     def take_changes(self) -> set[str]:
         changed, self._changed = self._changed, set()
@@ -60,6 +59,8 @@ class Presence:
             self._ran |= named
         commands = {process.argv for process in found if processes.is_agent(process.argv)}
         self._ended = [*self._ended, *(self._commands - commands)][-_MOST_COMMANDS:]
+        for command in commands - self._commands if len(self.settings) < _MOST_COMMANDS else ():
+            self.settings.update(processes.settings_given(command))
         self._commands = commands
         # A CLI that is killed leaves its record behind.
         if found:
@@ -67,10 +68,10 @@ class Presence:
                 self._changed.add(self._running.pop(pid).session)
         return found
 
-    def claim_strays(self, transcripts: Mapping[str, Mapping[str, Stat]]) -> None:
+    def claim_unregistered(self, transcripts: Mapping[str, Mapping[str, Stat]]) -> None:
         """In a shared folder, CLIs with one pid overwrite each other's record, at times before it is read.
 
-        One that has ended is then known by its prompt, if just one unregistered session began with that.
+        A CLI that has ended is then known by its prompt, if just one unregistered session began with it.
         """
         ended, self._ended = self._ended, []
         since = self._container.started_ns - self._fs.tick_ns
@@ -78,12 +79,12 @@ class Presence:
             session: path
             for session, files in (transcripts.items() if ended else ())
             for path, stat in files.items()
-            if stat.ctime_ns >= since and self._shared(path)
+            if stat.changed_ns >= since and self._shared(path)
         }
-        if not (strays := recent.keys() - self._registered - self._ran):
+        if not (unregistered := recent.keys() - self._registered - self._ran):
             return
         prompts = {}
-        for session in recent.keys() & (strays | self._ran):
+        for session in recent.keys() & (unregistered | self._ran):
             first = processes.first_prompt(self._fs.read(recent[session], _TRANSCRIPT_START) or b"")
             if first and first[1] >= self._container.created_ns / 1e9:
                 prompts[session] = first[0]
@@ -105,7 +106,7 @@ class Presence:
         for path, stat in list(paths.items())[:_MOST_RECORDS]:
             seen, before = self._records.get(path, (None, None))
             # A namespace's number is reused, so a record from before this run proves nothing.
-            if stat == seen or stat.ctime_ns < self._container.started_ns - self._fs.tick_ns:
+            if stat == seen or stat.changed_ns < self._container.started_ns - self._fs.tick_ns:
                 continue
             if record := processes.registration(self._fs.read(path, _LONGEST_RECORD) or b""):
                 self._records[path] = (stat, record)
@@ -124,9 +125,9 @@ class Presence:
             self._running[record.pid] = record
             self.cwds[record.session] = record.cwd
             self._ran.add(record.session)
-            self._ceded.discard(record.session)
+            self.ceded.discard(record.session)
         elif namespace and record.session in self.cwds and record.session not in self.running:
-            self._ceded.add(record.session)
+            self.ceded.add(record.session)
 
     def _shared(self, path: str) -> bool:
         mount = self._container.mount_of(path)

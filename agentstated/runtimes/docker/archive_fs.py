@@ -218,27 +218,12 @@ class ArchiveFilesystem(Filesystem):
     def _stat(self, path: str) -> Stat | None:
         if self._hidden(path):
             return None
-        found = self._archive.head(path)
-        return found and self._dated(path, found)
+        return self._archive.head(path)
 
     def _changed(self) -> dict[str, int]:
         if self._changes is None:
             self._changes = self._archive.changes()
         return self._changes
-
-    def _dated(self, path: str, found: Stat) -> Stat:
-        """The archive calls give no ctime, so it is made up to say whether the file is the image's."""
-        created = self._container.created_ns
-        if self._container.mount_of(path):
-            ctime_ns = found.mtime_ns + 10**9 - 1
-        elif found.mtime_ns > created or not path.isprintable():
-            # Docker's list of changes garbles names that are not UTF-8.
-            ctime_ns = max(found.mtime_ns, created)
-        elif stat.S_ISDIR(found.mode) and self._changes is None and found.mtime_ns + 10**9 < created:
-            ctime_ns = 0
-        else:
-            ctime_ns = created if path in self._changed() else 0
-        return found._replace(ctime_ns=ctime_ns)
 
     def _list(self, path: str) -> dict[str, Stat] | None:
         if self._hidden(path):
@@ -277,7 +262,7 @@ class ArchiveFilesystem(Filesystem):
                     self._batches.saw(parent, member.size)
                     if parent not in listings:
                         continue
-                found = self._dated(path, self._stat_of(member))
+                found = self._stat_of(member)
                 if path != top:
                     listings[parent][name] = self._stats[path] = found
                 if member.isdir() and (path == top or name not in skip) and not self.on_tmpfs(path):

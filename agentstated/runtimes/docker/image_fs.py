@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from agentstated.errors import EngineError, Error, NotFoundError
-from agentstated.fs.base import Stat, Write
+from agentstated.fs.base import Write
 from agentstated.runtimes.access import FetchedImage
 from agentstated.runtimes.container import Container
 from agentstated.runtimes.docker.archive_api import ArchiveApi
@@ -100,9 +100,6 @@ class ImageFilesystem(ArchiveFilesystem, FetchedImage):
 
     def _changed(self) -> dict[str, int]:
         return {}
-
-    def _dated(self, path: str, found: Stat) -> Stat:
-        return found
 
 
 def _remove(api: Api, container: str) -> None:

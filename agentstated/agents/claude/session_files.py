@@ -1,0 +1,256 @@
+"""Works out where one session's files are, from its transcripts, its memory files and the settings."""
+
+import math
+import posixpath
+from collections.abc import Collection, Iterable, Iterator
+from stat import S_ISDIR, S_ISLNK, S_ISREG
+
+from agentstated.agents.claude import locations, memory
+from agentstated.agents.claude.discovery import Location
+from agentstated.agents.claude.facts import Facts
+from agentstated.agents.claude.slug import slug
+from agentstated.agents.sessions import Root, SessionPaths, SessionRef
+from agentstated.archive.layout import Layout, escape, unescape
+from agentstated.archive.records import Kind
+from agentstated.fs.base import Stat
+from agentstated.fs.lines import whole_lines
+from agentstated.git.checkout import Checkout
+from agentstated.paths import absolute, within
+from agentstated.redact.credential_files import credential
+from agentstated.runtimes.access import Access
+from agentstated.settings import DAY
+
+_SMALL_FILE = 1 << 20
+_MOST_POINTERS = 1_000
+
+
+class SessionFiles:
+    def __init__(self, access: Access, session: str, location: Location, stat: Stat) -> None:
+        self._fs, self._container, self._session = access.filesystem, access.container, session
+        self.location, self.stat = location, stat
+        self._facts = Facts()
+        self._revision = 0
+        self._inputs: tuple[object, ...] = ()
+        # The directory that its CLI registered from, and the one that it works in.
+        self._registered: str | None = None
+        self._folder = ""
+        # By transcript: its inode, and how far it has been read.
+        self._read_to: dict[str, tuple[int, int]] = {}
+        # By path, what a memory file imports or a symlink leads to.
+        self._pointers: dict[str, tuple[Kind, list[str]]] = {}
+        # Answers that are dear through a shell, and seldom change.
+        self._settings: dict[str, bytes] = {}
+        self._real_folders: dict[str, str] = {}
+
+    def reference(self) -> SessionRef:
+        conversation = self._facts.conversation()
+        return SessionRef(
+            self.location.transcript,
+            self.stat,
+            self._folder,
+            self.location.project.config.home,
+            conversation,
+            self._revision,
+        )
+
+    def update(self, location: Location, stat: Stat, registered: str | None, surroundings: object) -> None:
+        self.location, self.stat, self._registered = location, stat, registered
+        before = self._revision
+        if self._inputs != (inputs := (location, registered, surroundings, stat.uid, stat.gid)):
+            self._inputs = inputs
+            self._revision += 1
+        try:
+            self._read_transcript(location.transcript, stat)
+        finally:
+            if self._revision != before:
+                self._folder = self._directories("")[1]
+
+    def forget_settings(self) -> None:
+        self._settings, self._real_folders = {}, {}
+        self._revision += 1
+
+    def read(self, path: str, kind: Kind, stat: Stat) -> None:
+        if S_ISLNK(stat.mode):
+            # Links deeper in a scratchpad are the agent's work, not the way to its state.
+            if kind != "scratchpad" or posixpath.basename(path) in ("scratchpad", self._session):
+                self._point(path, kind, [self._resolve(path)])
+        elif S_ISREG(stat.mode) and kind == "transcript" and path.endswith(".jsonl"):
+            self._read_transcript(path, stat)
+        elif S_ISREG(stat.mode) and kind == "memory" and (locations.can_import(path) or self._pointed(path)):
+            text = self._fs.read_if_there(path, _SMALL_FILE) or b""
+            imports = memory.imports(text, posixpath.dirname(path), self.location.project.config.home)
+            self._point(path, kind, [p for p in imports[:_MOST_POINTERS] if not self._is_folder(p)])
+
+    def _pointed(self, path: str) -> bool:
+        return any(path in targets for _, targets in self._pointers.values())
+
+    def _point(self, path: str, kind: Kind, targets: list[str]) -> None:
+        """The limit is on all of a session's pointers together, since imports may import in turn."""
+        before = self._pointers.pop(path, (kind, []))[1]
+        room = _MOST_POINTERS - sum(len(others) for _, others in self._pointers.values())
+        if targets := targets[:room]:
+            self._pointers[path] = kind, targets
+        if targets != before:
+            self._revision += 1
+
+    def _read_transcript(self, path: str, stat: Stat) -> None:
+        inode, offset = self._read_to.get(path, (0, 0))
+        if (inode, offset) == (stat.inode, stat.size):
+            return
+        with self._fs.open(path) as file:
+            if inode != file.stat.inode or offset > file.stat.size:
+                offset = 0
+            is_main = path == self.location.transcript
+            for start, lines, end in whole_lines(file, offset):
+                if self._facts.learn(lines, start if is_main else None):
+                    self._revision += 1
+                self._read_to[path] = file.stat.inode, end
+
+    def scratchpads(self) -> Iterator[str]:
+        """The temp folders that the transcript names."""
+        return (posixpath.dirname(path) if "/s/" in path else path for path in self._facts.scratchpads)
+
+    def paths(
+        self,
+        earlier: Layout | None,
+        temps: Collection[str],
+        unclaimed: Collection[str],
+        private: Collection[str],
+        settings_given: Collection[str],
+    ) -> SessionPaths:
+        facts, (config, project) = self._facts, self.location.project
+        work, current = self._directories(unescape(earlier.work) if earlier else "")
+        scratch = self._scratch(current, earlier)
+        auto_memory = [self._resolve(folder) for folder in self._auto_memory(work, settings_given)]
+        layout = Layout(
+            project=escape(project),
+            memory=escape(auto_memory[0]),
+            config=escape(config.path),
+            scratch=escape(scratch),
+            temp=escape(posixpath.dirname(posixpath.dirname(scratch))),
+            work=escape(work),
+            home=escape(config.home),
+            uid=self.stat.uid,
+            gid=self.stat.gid,
+        )
+
+        main = f"{project}/{self._session}.jsonl"
+        named = (path for path in self.scratchpads() if any(within(path, t) and path != t for t in temps))
+        own = self._roots("scratchpad", {scratch, *self.location.scratches, *named, *unclaimed})
+        own |= self._roots("transcript", self._transcript_paths(earlier), swept_after=0)
+        # The CLI deletes a task that is done, and its clean-up only those that are weeks old.
+        env = {**self._container.env, **config.env}
+        own |= self._roots("transcript", locations.task_lists(config.path, self._session, facts, env), DAY)
+        own[self.location.transcript] = Root("transcript", main, swept_after=0)
+
+        remembered = {path: Root("memory", path) for path in auto_memory}
+        for path in (*locations.memory_paths(config.path, work), f"{project}/memory"):
+            # Under the working directory, the symlinks on the way are stored too.
+            real = self._real(path)
+            remembered[real] = Root("memory", path if within(path, config.path) else real)
+        for kind, targets in self._pointers.values():
+            for target in targets:
+                if self._may_follow(target, kind, work, private) and target not in own:
+                    (remembered if kind == "memory" else own).setdefault(target, Root(kind, target))
+
+        backups = self._real(f"{config.path}/{locations.BACKUPS}/{self._session}")
+        copies = {f"{backups}/{name}": credential(f"/{path}") for name, path in facts.backups.items()}
+        written = frozenset(map(self._real, facts.named))
+        real_config = self._resolve(config.path)
+        return SessionPaths(
+            layout,
+            layout.stored(main),
+            own,
+            remembered,
+            tuple(dict.fromkeys(filter(None, (work, current, *map(self._resolve, facts.cwds))))),
+            tuple(map(self._resolve, facts.added)),
+            written,
+            frozenset(path for path, reason in copies.items() if reason)
+            | {path for path in written if locations.may_hold_secrets(path, real_config)},
+            frozenset({backups}),
+            frozenset(copies),
+        )
+
+    def _roots(self, kind: Kind, paths: Iterable[str], swept_after: float = math.inf) -> dict[str, Root]:
+        return {self._real(path): Root(kind, path, swept_after) for path in paths}
+
+    def _transcript_paths(self, earlier: Layout | None) -> Iterator[str]:
+        (config, project), others = self.location.project, self.location.others
+        projects = {project, *map(posixpath.dirname, others)}
+        if earlier and (before := unescape(earlier.project)) and within(before, config.path):
+            projects.add(before)
+        yield from others
+        yield from (f"{folder}/{self._session}" for folder in projects)
+        yield from locations.session_paths(config.path, self._session, self._facts)
+
+    @staticmethod
+    def _may_follow(target: str, kind: Kind, work: str, private: Collection[str]) -> bool:
+        """A pointer must not sweep in a home or the working directory, nor lead to the CLI's credentials."""
+        if any(within(folder, target) for folder in (*private, work or "/")):
+            return False
+        if kind != "memory" and work and within(target, work):
+            return False
+        return target.endswith(".md") or not any(within(target, folder) for folder in private)
+
+    def _directories(self, earlier: str) -> tuple[str, str]:
+        """Where the session started in this container, and where it works now. Empty if unknown."""
+        facts, project, default = self._facts, self.location.project.path, self._container.workdir
+        known = list(filter(None, (self._registered, earlier)))
+        guesses = [*known, default, posixpath.basename(project).replace("-", "/")]
+        current = locations.working_directory(project, facts, guesses, "" if default == "/" else default)
+        if current and not self._is_folder(current):
+            # It was resumed from another directory, and the CLI kept the transcript where it found it.
+            current = next(filter(self._is_folder, (*known, *facts.cwds)), current)
+        first = current
+        if current == facts.relocated:
+            first = next(filter(self._is_folder, filter(None, (earlier, *facts.cwds[:1]))), current)
+        return self._resolve(first), self._resolve(current)
+
+    def _auto_memory(self, work: str, given: Collection[str]) -> list[str]:
+        """The folder in force, and then those that settings of lower precedence name."""
+        config, project = self.location.project
+        files = filter(None, (absolute(value, work) for value in given if not value.startswith("{")))
+        texts = [self._read_settings(path) for path in locations.settings_files(config.path, work, files)]
+        texts[1:1] = (value.encode(errors="replace") for value in given if value.startswith("{"))
+        chosen = list(filter(None, (memory.auto_memory_directory(text, config.home) for text in texts)))
+        if chosen or not work:
+            return chosen or [f"{project}/memory"]
+        checkout = Checkout.find(self._fs, work)
+        return [locations.auto_memory(config.path, checkout.main if checkout else work, config.env)]
+
+    def _read_settings(self, path: str) -> bytes:
+        if path not in self._settings:
+            self._settings[path] = self._fs.read(path, _SMALL_FILE) or b""
+        return self._settings[path]
+
+    def _scratch(self, current: str, earlier: Layout | None) -> str:
+        config, project = self.location.project
+        name = slug(current) if current else posixpath.basename(project)
+        if self.location.scratches:
+            return max(self.location.scratches, key=lambda path: (f"/{name}/" in path, path))
+        if earlier and earlier.scratch:
+            return unescape(earlier.scratch)
+        # A folder's environment is our own, and says nothing of its agent's.
+        parent = next(locations.temp_parents({} if self._container.is_folder else config.env), "/tmp")
+        return posixpath.join(self._resolve(parent), locations.temp_name(self.stat.uid), name, self._session)
+
+    def _real(self, path: str) -> str:
+        """With the symlinks in its parents followed."""
+        folder, name = posixpath.split(path)
+        if folder not in self._real_folders:
+            self._real_folders[folder] = self._resolve(folder)
+        return posixpath.join(self._real_folders[folder], name)
+
+    def _resolve(self, path: str) -> str:
+        try:
+            return path and self._fs.resolve(path)
+        except OSError:
+            # Capture meets the same error when it looks there, and reports it.
+            return path
+
+    def _is_folder(self, path: str) -> bool:
+        try:
+            stat = self._fs.stat(self._fs.resolve(path))
+        except OSError:
+            return False
+        return bool(stat and S_ISDIR(stat.mode))

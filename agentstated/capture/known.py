@@ -1,0 +1,67 @@
+"""What a session is known to have in this container."""
+
+from collections.abc import Iterator
+
+from agentstated.archive.layout import Layout
+from agentstated.archive.state import State
+from agentstated.capture.fingerprint import UNVERIFIED
+from agentstated.paths import parents, within
+
+
+class KnownPaths:
+    """All paths are stored ones."""
+
+    def __init__(self, state: State, seen: dict[str, object]) -> None:
+        self.state = state
+        # Each path that has been met in this container, with its fingerprint when it was last read.
+        # A path of the session that is not here never arrived, so its absence is no deletion.
+        self.seen = seen
+        # Since when each of these has been believed on less than a full reading: a log that was only read at
+        # its end, a file that is mapped for writing, or one that was left out.
+        self.doubtful: dict[str, float] = {}
+        # The paths whose deletion waits for the next checkpoint.
+        self.deleting: set[str] = set()
+        # The folders above the session's files, and above all the paths that have been met.
+        self.folders: set[str] = set()
+        self._seen_folders: set[str] = set()
+        for stored in state.files:
+            _add_parents(self.folders, stored)
+        for stored in seen:
+            _add_parents(self._seen_folders, stored)
+
+    def holds(self, stored: str) -> bool:
+        """Whether the session has its own word on the path, so that the base's no longer counts."""
+        state = self.state
+        return (
+            stored in self.seen or stored in state.files or stored in state.deleted or stored in self.deleting
+        )
+
+    def note(self, stored: str, mark: int) -> None:
+        if stored not in self.seen:
+            _add_parents(self._seen_folders, stored)
+        self.seen[stored] = mark
+
+    def store(self, stored: str) -> None:
+        _add_parents(self.folders, stored)
+
+    def forget(self, stored: str) -> None:
+        self.seen.pop(stored, None)
+        self.doubtful.pop(stored, None)
+
+    def distrust(self, stored: str) -> None:
+        self.note(stored, UNVERIFIED)
+
+    def at(self, layout: Layout, path: str, stored: str) -> Iterator[str]:
+        """The paths that have been met at or under an absolute one, whose stored form is given too."""
+        inner = (name for name, folder in layout.anchors.items() if within(folder or "/", path))
+        tops = {stored, *inner}
+        yield from tops & self.seen.keys()
+        if prefixes := tuple(f"{top}/" for top in tops & self._seen_folders):
+            yield from (other for other in self.seen if other.startswith(prefixes))
+
+
+def _add_parents(folders: set[str], stored: str) -> None:
+    for folder in parents(stored):
+        if folder in folders:
+            return
+        folders.add(folder)
