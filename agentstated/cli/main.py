@@ -35,6 +35,7 @@ COMMANDS = {
     "du": "show what workspaces and sessions take up",
     "prune": "apply the retention policy",
     "rm": "delete a session or a workspace",
+    "redact": "remove text or detected credentials from stored sessions",
     "pin": "keep a session from being pruned",
     "keygen": "make a key for encryption",
     "doctor": "check the engine, the host and the store",

@@ -11,6 +11,7 @@ examples:
 import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
+from datetime import UTC, datetime
 
 from agentstated.archive.archive import Archive
 from agentstated.archive.maintenance import inventory, verification
@@ -19,6 +20,7 @@ from agentstated.archive.maintenance.verification import Verification
 from agentstated.archive.parallel import ahead
 from agentstated.cli import terminal
 from agentstated.errors import Exit, NotFoundError, UsageError
+from agentstated.redact.keyring import Keyring
 from agentstated.settings import Settings
 from agentstated.spool.overlay import SpooledStore
 from agentstated.units import format_size
@@ -48,11 +50,13 @@ def run(args: Namespace, settings: Settings) -> int:
             terminal.warn(f"what this host's spool still holds of session {session} is not checked")
         listings = [inventory.list_session(archive, session)]
 
+    unseal = Keyring.from_settings(settings).open
+
     def check(listing: SessionListing) -> Verification:
-        result = Verification(listing.id) if listing.emptied else verification.verify(listing, head)
+        result = Verification(listing.id) if listing.emptied else verification.verify(listing, head, unseal)
         # A pruner or a writer at work can make one listing look like damage.
         if result.problems and (fresh := inventory.list_session(archive, listing.id)).times != listing.times:
-            return verification.verify(fresh, head)
+            return verification.verify(fresh, head, unseal)
         return result
 
     results = []
@@ -88,6 +92,10 @@ def _print(result: Verification) -> None:
         print(f"  head {head.checkpoint}  {head.digest or '(unreadable)'}")
         if result.problems:
             print(f"    last good checkpoint: {head.last_good or 'none'}")
+    for old in result.redactions:
+        when = datetime.fromtimestamp(old.time, UTC).isoformat(timespec="seconds")
+        was = f"{old.checkpoint}  {old.digest or '(its digest is sealed)'}"
+        print(terminal.safe(f"  redacted {when}: {old.replaced_by} replaces head {was}"))
     if result.recorded:
         later = f"later checkpoints: {result.later}" if result.later else "nothing follows it"
         print(f"  the recorded digest is checkpoint {result.recorded}; {later}")

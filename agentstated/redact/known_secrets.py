@@ -15,10 +15,6 @@ _MOST_REMEMBERED = 200_000
 _ONE_INDEX = 128
 
 
-def check(secret: bytes) -> str:
-    return ""
-
-
 class KnownSecrets:
     def __init__(self, always: Collection[str] = ()) -> None:
         """The variables in `always` are secret whatever they look like."""

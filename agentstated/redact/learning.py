@@ -1,7 +1,10 @@
 """Learns the secrets in credential and settings files, so that they are masked wherever they turn up."""
 
+import binascii
 import re
+from base64 import b64decode
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from stat import S_ISDIR
 
 from agentstated.fs.base import Filesystem
@@ -35,6 +38,8 @@ _SETTING = re.compile(
     r"""[ \t]*+[=:][ \t]*+"""
     r"""(?:"((?:[^"\\]++|\\.){0,4096}+)"|'([^']{0,16384}+)'|([^\s{\[]\S*+(?: ++[^\s#]\S*+)*+))"""
 )
+# Docker and npm keep `user:password` in base64.
+_LOGIN = re.compile(r"""(?:"auth"|_auth) ?[:=] ?"?([A-Za-z0-9+/]{12,}+=*+)""")
 _NETRC = re.compile(r"\bpassword\s++(\S++)")
 _PGPASS = re.compile(r"(?m)^(?!#)(?:(?:[^:\\\n]|\\.)*+:){4}([^\r\n]++)")
 _ONE_TOKEN = re.compile(r"\s*+([^\s=:]{16,}+=*+)\s*+")
@@ -88,6 +93,9 @@ def secrets_in(path: str, data: bytes, secrets: KnownSecrets) -> dict[bytes, str
     unnamed = [
         data[start:end].decode(errors="surrogateescape") for start, end, _ in detection.find(data + b"\n")
     ]
+    for login in _LOGIN.findall(text):
+        with suppress(binascii.Error):
+            unnamed.append(b64decode(login).decode(errors="surrogateescape").partition(":")[2])
     if file.endswith("netrc"):
         unnamed += _NETRC.findall(text)
     elif file == ".pgpass":

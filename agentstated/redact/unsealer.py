@@ -83,7 +83,7 @@ class Unsealer:
     def _true_names(self) -> dict[str, str]:
         entries = (*self._state.files.values(), *self._state.originals.values())
         return {
-            seal.name: name.decode(errors="replace")
+            seal.name: escape(fsdecode(name))
             for entry in entries
             for seal in entry.seals
             if seal.name and (name := self._plaintext(seal)) and b"/" not in name

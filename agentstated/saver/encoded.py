@@ -15,15 +15,19 @@ from agentstated.redact.masker import Masker
 Search = Generator[None, None, list[Span]]
 
 _STEP = 1 << 20
-_GIT_FILE = re.compile(r"/objects/(?:[0-9a-f]{2}/[0-9a-f]{38,62}|pack/[^/]+\.pack)\Z")
+_GIT_FILE = re.compile(
+    r"/objects/(?:[0-9a-f]{2}/[0-9a-f]{38,62}|pack/[^/]+\.pack)\Z|/reftable/[^/]+\.(?:ref|log)\Z"
+)
 _PACK_HEADER = 12
+# From the end of the file.
+_REFTABLE_LOG_POSITION = 20
 _OFFSET_DELTA, _ID_DELTA = 6, 7
 _BTREE_PAGES = b"\x02\x05\x0a\x0d"
 _POINTER = 4
 
 
 def is_git_object(path: str) -> bool:
-    return "/objects/" in path and bool(_GIT_FILE.search(path))
+    return ("/objects/" in path or "/reftable/" in path) and bool(_GIT_FILE.search(path))
 
 
 def in_git_objects(file: File, masker: Masker) -> Search:
@@ -32,6 +36,8 @@ def in_git_objects(file: File, masker: Masker) -> Search:
     header = reader.read(0, _PACK_HEADER)
     spans: list[Span] = []
     try:
+        if header.startswith(b"REFT"):
+            return (yield from _in_reftable(reader, file.stat.size, header[4], masker))
         if not header.startswith(b"PACK"):
             holds, end = yield from _inflate(reader, 0, masker)
             return [(0, end, GIT_OBJECT)] if holds else []
@@ -59,6 +65,19 @@ class _Reader:
         if not self._start <= offset <= offset + size <= self._start + len(self._data):
             self._start, self._data = offset, self._file.read(offset, max(size, _STEP))
         return self._data[offset - self._start : offset - self._start + size]
+
+
+def _in_reftable(reader: _Reader, size: int, version: int, masker: Masker) -> Search:
+    """Its reflog lies in compressed blocks, from an offset that the footer gives."""
+    header = 24 if version == 1 else 28
+    at = int.from_bytes(reader.read(max(0, size - _REFTABLE_LOG_POSITION), 8)) or header
+    spans = []
+    while at < size and reader.read(at, 1) == b"g":
+        holds, end = yield from _inflate(reader, at + 4, masker)
+        if holds:
+            spans.append((at + 4, end, GIT_OBJECT))
+        at = end
+    return spans
 
 
 def _after_object_header(reader: _Reader, offset: int) -> int:

@@ -13,12 +13,9 @@ from agentstated.archive.packer import Packer
 from agentstated.archive.records import Entry, Kind, Skip
 from agentstated.fs.base import File, Filesystem, Stat
 from agentstated.redact.credential_files import CREDENTIAL_FILE, credential, is_private_key
-from agentstated.redact.keyring import Keyring
-from agentstated.redact.known_secrets import KnownSecrets
 from agentstated.saver import encoded, sqlite
 from agentstated.saver.pieces import TAILED, MaskedFile, PieceReader, tail_start
 from agentstated.saver.sealer import Sealer
-from agentstated.settings import EncryptionSettings, SecretsSettings
 
 _HEAD = 4096
 
@@ -48,11 +45,7 @@ Saving = Generator[None, None, Saved | Skip]
 
 
 class FileSaver:
-    def __init__(
-        self, packer: Packer, sealer: Sealer | KnownSecrets, agent: Agent, origin: str, samples: object = None
-    ) -> None:
-        if isinstance(sealer, KnownSecrets):
-            sealer = Sealer(Keyring(SecretsSettings(), EncryptionSettings()), sealer, "")
+    def __init__(self, packer: Packer, sealer: Sealer, agent: Agent, origin: str) -> None:
         self._packer, self._sealer, self._agent, self._origin = packer, sealer, agent, origin
 
     def save(

@@ -66,6 +66,11 @@ class MaskedFile:
         elif self.size <= (BLOCK if style == "plain" else TAILED):
             self._hold_whole(head if len(head) == self.size else file.read(0, self.size))
 
+    @property
+    def step(self) -> int:
+        """How much to read between pauses. Text that is full of secrets is slow to mask."""
+        return 2 * MAX_PIECE if self._style == "plain" and not self._hidden else BLOCK
+
     def _hold_whole(self, raw: bytes) -> None:
         data = self._mask(self._masker.scan(raw, self._style, self._signed), 0, 0)
         self._held, self._whole, self.size = (0, data), True, len(data)
@@ -125,8 +130,9 @@ class PieceReader:
         added = []
         for data in self._cut():
             yield
-            added.append(self._packer.add(data))
-            self.size += len(data)
+            if data:
+                added.append(self._packer.add(data))
+                self.size += len(data)
         self.pieces += tuple(added)
 
     def _keep(self, previous: Entry, index: int, offset: int) -> Generator[None, None, bool]:
@@ -151,14 +157,22 @@ class PieceReader:
         return lambda data: (chunk.length for chunk in chunker.cut_buf(data))
 
     def _cut(self) -> Iterator[bytes]:
-        """The rest of the file, cut where its content says, so that an insertion moves no later cut."""
-        offset = self.size
-        while data := self._view.read(offset, 2 * MAX_PIECE):
-            lengths = list(self._chunker(data))
-            if len(data) == 2 * MAX_PIECE:
-                lengths.pop()
+        """The rest of the file, cut where its content says, so that an insertion moves no later cut.
+
+        It gives an empty piece between reads, as a chance to pause.
+        """
+        offset, data = self.size, b""
+        while True:
+            step = self._view.step
+            more = self._view.read(offset, step)
+            offset, data = offset + len(more), data + more
+            lengths = list(self._chunker(data)) if data else []
             start = 0
-            for length in lengths:
+            # The last cut is only the end of what has been read.
+            for length in lengths[:-1] if len(more) == step else lengths:
                 yield data[start : start + length]
                 start += length
-            offset += start
+            if len(more) < step:
+                return
+            data = data[start:]
+            yield b""

@@ -1,6 +1,7 @@
 """Seals what masking hides, and keeps hidden what earlier turns hid."""
 
 import re
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from functools import lru_cache
@@ -16,11 +17,11 @@ from agentstated.archive.state import State
 from agentstated.errors import DamagedError
 from agentstated.fs.base import Filesystem
 from agentstated.redact import detection
-from agentstated.redact.env import SHORTEST_NAMED
-from agentstated.redact.jsonl import SignedSpans, unsigned
+from agentstated.redact.env import SHORTEST_NAMED, is_distinctive
+from agentstated.redact.jsonl import SignedSpans, Span, unsigned
 from agentstated.redact.keyring import Keyring
 from agentstated.redact.known_secrets import KnownSecrets
-from agentstated.redact.masker import Style, Window
+from agentstated.redact.masker import Style, Window, clip
 from agentstated.saver import carrying
 from agentstated.saver.hidden import CONTEXT, MOST_SEALED, TOO_MANY, Hidden, Secret, context, covering
 
@@ -55,7 +56,7 @@ class Sealer:
         self.secrets, self._keyring = secrets, keyring
         self._workspace = names.workspace_key(workspace)
         self._open = lru_cache(256)(keyring.open)
-        self._recalled: set[Seal] = set()
+        self._opened: set[Seal] = set()
         # By the contexts of their masks: the files that a new one may have been renamed or copied from.
         self._origins: dict[Hashable, list[_Origin]] = defaultdict(list)
         # For the parts of paths that hold a secret.
@@ -70,20 +71,16 @@ class Sealer:
         for stored, entry in state.files.items():
             if not entry.seals:
                 continue
-            new = [seal for seal in entry.seals if seal not in self._recalled]
-            self._recalled.update(new)
-            for seal in new:
-                self._recall_seal(seal)
+            lengths = dict(sorted(mask[:2] for seal in entry.seals if not seal.name for mask in seal.masks))
+            shut = []
+            for seal in entry.seals:
+                if not (seal.box and seal in self._opened):
+                    shut += self._recall_seal(seal, lengths, entry.size)
             try:
                 path = layout.absolute(self.true_name(stored))
             except DamagedError:
                 continue
-            shut = [seal for seal in entry.seals if not seal.name and _variables(seal)]
-            if (
-                fs
-                and entry.type == "file"
-                and (shut := [seal for seal in shut if self._open(seal.box) is None])
-            ):
+            if fs and shut and entry.type == "file":
                 self._reread(fs, path, entry, shut)
             foreign = tuple(seal for seal in entry.seals if not seal.name and self._is_foreign(seal))
             if foreign and entry.kind != "transcript":
@@ -93,32 +90,46 @@ class Sealer:
                     if origin not in self._origins[key][-1:]:
                         self._origins[key].append(origin)
 
-    def _recall_seal(self, seal: Seal) -> None:
-        masks = _variables(seal)
-        self.secrets.expect((name, length) for _, length, _, name, _ in masks)
-        plaintext = self._open(seal.box) if masks else None
-        if plaintext:
-            self.secrets.learn({plaintext[start : start + size]: name for _, size, start, name, _ in masks})
+    def _recall_seal(self, seal: Seal, lengths: dict[int, int], size: int) -> list[Mask]:
+        """Returns the masks whose secrets it cannot give. `lengths` has the longest mask at each offset."""
+        masks = [mask for mask in _variables(seal) if seal.name or lengths[mask[0]] == mask[1]]
+        plaintext = self._open(seal.box) if masks or seal.name else None
         if seal.name:
             self._name_seals[seal.name] = seal
             if plaintext and not self._is_foreign(seal):
-                self._note_name(plaintext.decode(errors="replace"), seal.name)
+                self._note_name(escape(fsdecode(plaintext)), seal.name)
+        else:
+            self.secrets.expect((name, length) for _, length, _, name, _ in masks)
+        if plaintext is None:
+            return [] if seal.name else masks
+        self._opened.add(seal)
+        for offset, length, start, name, _ in masks:
+            self._relearn(plaintext[start : start + length], name, at_end=offset + length == size)
+        return []
 
-    def _reread(self, fs: Filesystem, path: str, entry: Entry, seals: list[Seal]) -> None:
+    def _relearn(self, value: bytes, name: str, *, at_end: bool) -> None:
+        """A mask at a file's end may hide only the start of a secret, and that may be an ordinary word."""
+        if b"****" not in value and (not at_end or is_distinctive(value.decode(errors="replace"), 8)):
+            self.secrets.learn({value: name})
+
+    def _reread(self, fs: Filesystem, path: str, entry: Entry, masks: list[Mask]) -> None:
         """Learn the secrets of seals that stay shut from where they lie, if the file still has them there."""
         every = sorted(mask[:2] for seal in entry.seals if not seal.name for mask in seal.masks)
-        wanted = {(seal.check, *mask[1:4]): mask for seal in seals for mask in _variables(seal)}
+        # One of each name and length first, in case there are too many.
+        wanted = list(dict.fromkeys([*{(m[3], m[1]): m for m in masks}.values(), *reversed(masks)]))
         try:
             with fs.open(path) as file:
-                for offset, length, _, name, expected in list(wanted.values())[-_MOST_REREAD:]:
+                for offset, length, _, name, expected in wanted[:_MOST_REREAD]:
                     base = max(0, offset - CONTEXT)
                     data = file.read(base, offset - base + length)
                     before, value = bytearray(data[: offset - base]), data[offset - base :]
-                    for start, size in (mask for mask in every if mask[0] < offset and sum(mask) > base):
+                    index = bisect_left(every, (offset, 0))
+                    for start, size in every[max(0, index - CONTEXT) : index]:
                         first, last = max(start - base, 0), min(start + size - base, len(before))
-                        before[first:last] = b"*" * (last - first)
-                    if context(bytes(before)) == expected and len(value) == length and b"****" not in value:
-                        self.secrets.learn({value: name})
+                        if first < last:
+                            before[first:last] = b"*" * (last - first)
+                    if context(bytes(before)) == expected and len(value) == length:
+                        self._relearn(value, name, at_end=offset + length == entry.size)
         except OSError:
             # A file that is gone or unreadable cannot be stored unmasked either.
             return
@@ -132,9 +143,8 @@ class Sealer:
             masked = window.masked()
             for part in raw.split(b"/"):
                 hidden = masked[start : start + len(part)]
-                if start and hidden != part and (true := escape(fsdecode(part))) not in self._stored_names:
-                    name = next(name for _, end, name in spans if end > start)
-                    self._seal_name(true, escape(fsdecode(hidden)), name)
+                if start and hidden != part and escape(fsdecode(part)) not in self._stored_names:
+                    self._seal_name(part, hidden, clip(spans, start, start + len(part)))
                 start += len(part) + 1
         if not self._stored_names:
             return stored
@@ -146,14 +156,14 @@ class Sealer:
             return stored
         return "/".join(self._true_names.get(part, part) for part in stored.split("/"))
 
-    def _seal_name(self, true: str, masked: str, name: str) -> None:
-        data = true.encode()
-        tag = self._keyring.check(self._workspace, b"name " + data)[:12]
-        stored = _STARS.sub("*", masked).replace("*", f"****{tag}", 1)
-        self._note_name(true, stored)
+    def _seal_name(self, true: bytes, masked: bytes, spans: list[Span]) -> None:
+        tag = self._keyring.check(self._workspace, b"name " + true)[:12]
+        stored = _STARS.sub("*", escape(fsdecode(masked))).replace("*", f"****{tag}", 1)
+        self._note_name(escape(fsdecode(true)), stored)
         if stored not in self._name_seals:
-            masks = [(0, len(data), 0, name, 0)]
-            self._name_seals[stored] = replace(self._new_seal(masks, data, _is_sealable(name)), name=stored)
+            masks = [(start, end - start, start, name, 0) for start, end, name in spans]
+            sealable = all(_is_sealable(name) for _, _, name in spans)
+            self._name_seals[stored] = replace(self._new_seal(masks, true, sealable), name=stored)
 
     def _note_name(self, true: str, stored: str) -> None:
         self._stored_names[true], self._true_names[stored] = stored, true

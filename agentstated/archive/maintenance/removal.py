@@ -43,7 +43,9 @@ def of_everything(listing: SessionListing, writers: Iterable[str] = ()) -> Delet
 def of_leftovers(listing: SessionListing, now: float) -> Deletion:
     """What an interrupted pruner or a late writer left, or else the tombstones that have had their time."""
     times, obsolete, without_tombstone = listing.times, [], set[str]()
-    if not listing.emptied:
+    # What looks like a removed writer's objects may be a copy that `redact` is about to put in place.
+    redacting = any(now - times[name] < LIVE_FOR for name in listing.named(names.DRAFTS))
+    if not (listing.emptied or redacting):
         session, pruned = listing.session, listing.session.objects.pruned
         abandoned = not session.exists and now - max(times.values()) >= LONGEST_OUTAGE
         for name, modified in times.items():
@@ -62,7 +64,7 @@ def of_leftovers(listing: SessionListing, now: float) -> Deletion:
 
 
 def _is_note(name: str) -> bool:
-    return name.startswith((names.PINS, names.UNPINS, names.SETTLED))
+    return name.startswith((names.PINS, names.UNPINS, names.SETTLED, names.REDACTIONS))
 
 
 class Remover:

@@ -1,7 +1,7 @@
 """Checking a session: every record, every chain, every snapshot and every stored piece."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from agentstated.archive.branches import Run
 from agentstated.archive.content import MAX_BLOCK, Span, spans
 from agentstated.archive.maintenance.inventory import SessionListing
+from agentstated.archive.maintenance.redactions import Replaced, replaced_heads
 from agentstated.archive.names import Point
 from agentstated.archive.parallel import ahead
 from agentstated.archive.records import CONVERSATION, Checkpoint, Piece, Place, digest
@@ -46,6 +47,7 @@ class Verification:
     # The checkpoint with the digest that was asked for, and how many follow from it.
     recorded: str | None = None
     later: int = 0
+    redactions: list[Replaced] = field(default_factory=list)
 
 
 @dataclass
@@ -60,9 +62,15 @@ class _Contents:
     bad: bool = False
 
 
-def verify(listing: SessionListing, recorded: str | None = None) -> Verification:
+def verify(
+    listing: SessionListing,
+    recorded: str | None = None,
+    unseal: Callable[[bytes], bytes | None] = lambda _: None,
+) -> Verification:
+    """`unseal` opens the digests of the heads that `redact` replaced."""
     result = Verification(listing.id)
     try:
+        result.redactions = replaced_heads(listing.session.objects, listing.times, unseal)
         _Check(listing, result, recorded).run()
     except DecryptionError as error:
         result.locked = str(error)
@@ -107,6 +115,9 @@ class _Check:
             result.heads.append(Head(head.id, self._digests.get(head.id), self._last_good(head)))
         if self._found:
             result.recorded, result.later = self._found.id, self._count_after(self._found)
+        elif old := next((r for r in result.redactions if r.digest and r.digest == self._recorded), None):
+            # Whoever can write to the store could have written that record, so it proves nothing.
+            self._blame(old.digest or "", f"a redaction replaced this checkpoint by {old.replaced_by}")
         elif self._recorded:
             self._blame(self._recorded, "no checkpoint has this digest: the chain was cut short or replaced")
 
