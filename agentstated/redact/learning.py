@@ -10,8 +10,9 @@ from stat import S_ISDIR
 from agentstated.fs.base import Filesystem
 from agentstated.redact import detection
 from agentstated.redact.credential_files import credential, is_credential_file, is_git_config
-from agentstated.redact.env import is_distinctive, live_secrets
+from agentstated.redact.env import is_distinctive, live_secrets, name_kind
 from agentstated.redact.known_secrets import KnownSecrets
+from agentstated.redact.randomness import is_random
 
 #: Where tools keep credentials under a home.
 HOME_FILES = (
@@ -89,7 +90,14 @@ def secrets_in(path: str, data: bytes, secrets: KnownSecrets) -> dict[bytes, str
         return found
     text = data.decode(errors="surrogateescape")
     for name, value in _settings(text):
-        found |= live_secrets({name: value}, secrets.always)
+        values = live_secrets({name: value}, secrets.always)
+        whole = value.strip().encode(errors="surrogateescape")
+        # Many a setting called `key` or `token_source` holds an ordinary name. Few variables do.
+        if not (
+            name.isupper() or name in secrets.always or name_kind(name) == "password" or is_random(whole[:64])
+        ):
+            values.pop(whole, None)
+        found |= values
     unnamed = [
         data[start:end].decode(errors="surrogateescape") for start, end, _ in detection.find(data + b"\n")
     ]

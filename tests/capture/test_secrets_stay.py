@@ -27,11 +27,15 @@ def test_a_secret_is_masked_in_every_kind_and_the_checkpoint_says_where(agent, s
     assert b"an-ordinary-value" not in everything
 
 
-def test_a_file_named_after_a_secret_is_listed_masked(agent, sync, cli, monkeypatch):
+def test_a_file_named_after_a_secret_is_stored_under_a_sealed_name(
+    agent, sync, cli, command, monkeypatch, tmp_path
+):
     monkeypatch.setenv("DEPLOY_TOKEN", SECRET)
-    agent.write(f"{SECRET}.txt")
-    assert list(sync(agent, expect=3).skipped) == [f"{agent.cwd}/{MASK.decode()}.txt"]
+    agent.write(f"{SECRET}.txt", "kept")
+    assert not sync(agent).skipped
     assert SECRET.encode() not in unpacked(cli.store, cli.state_dir)
+    assert command("restore", agent.id, "--to", tmp_path / "out", "--unseal") == 0
+    assert (tmp_path / f"out{agent.cwd}/{SECRET}.txt").read_text() == "kept"
 
 
 def test_a_mask_holds_across_appends_and_outlives_the_secrets_source(agent, sync, cli):
@@ -75,7 +79,8 @@ def test_a_masked_transcript_resumes_in_the_real_cli(daemon, containers, model, 
     assert b"ONLY_ITS_TOKEN=" + MASK in Stored(cli, session)["env.txt"]
     assert SECRET.encode() not in unpacked(cli.store, cli.state_dir)
     fresh = containers.run(*model.docker_args)
-    assert "env.txt" in (done := cli("restore", session, fresh.name, check=True)).stdout + done.stderr
+    done = cli("restore", session, fresh.name)
+    assert done.returncode == 3 and "env.txt" in done.stdout + done.stderr
     model.ask(fresh, "and now?", "--resume", session)
     assert f"ONLY_ITS_TOKEN={MASK.decode()}" in str(model.last_conversation())
 

@@ -150,7 +150,7 @@ def test_a_thinned_and_encrypted_session_is_redacted(agent, sync, cli, command, 
     for number in range(3):
         agent.say(WORD).write("a", f"version {number}")
         sync(agent)
-    cli.env["AGENTSTATED_RETENTION_THIN_AFTER"] = "0s"
+    cli.env["AGENTSTATED_RETENTION_FILES_MAX_AGE"] = "0s"
     assert command("prune") == 0
     before = history()
     assert "work/a" not in before[0][2]

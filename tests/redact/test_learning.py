@@ -27,7 +27,7 @@ def hides(secrets, text):
         (".npmrc", "//registry.test/:_authToken={}\n"),
         (".git-credentials", "https://bob:{}@git.test\n"),
         (".vault-token", "{}"),
-        (".aws/credentials", "[default]\naws_secret_access_key = {}\nregion = ordinary-value-12345\n"),
+        (".aws/credentials", "[default]\naws_secret_access_key = {}\nkey = ordinary-value-12345\n"),
         (".config/gh/hosts.yml", "git.test:\n    oauth_token: {}\n"),
         (
             ".claude.json",
