@@ -159,8 +159,9 @@ class SessionCapture:
         checkpointer.sink.losses = search.losses
         self._check = ParentCheck(context, self.id, checked=search.checked)
         state, summary = checkpointer.state, checkpointer.writer.summary
-        self._call, self._spoken_at = summary.call, summary.spoken
-        self._spoken_here = checkpointer.is_ours and summary.spoken * 1e9 >= context.container.created_ns
+        # The summary's time is by the store's clock, and the container's are by this host's.
+        self._call, self._spoken_at = summary.call, summary.spoken - checkpointer.sink.clock.offset
+        self._spoken_here = checkpointer.is_ours and self._spoken_at * 1e9 >= context.container.created_ns
         # A capture that broke off may have stored the conversation, and not the files that go with it.
         self._uncompared = self._spoken_here and not (state.point and state.point.closed)
         self._counted = entry.size if (entry := state.files.get(state.main)) else -1
