@@ -58,7 +58,8 @@ def children(pid):
 def helper_of(running):
     """The process beside the daemon that freezes and thaws."""
     tasks = Path(f"/proc/{running.pid}/task").glob("*/children")
-    (helper,) = {int(pid) for task in tasks for pid in task.read_text().split()}
+    pids = {int(pid) for task in tasks for pid in task.read_text().split()}
+    (helper,) = (pid for pid in pids if b"runtimes.thaw" in Path(f"/proc/{pid}/cmdline").read_bytes())
     return helper
 
 
@@ -134,6 +135,18 @@ def test_a_session_that_began_blank_after_a_late_freeze_is_not_the_latest(
     until(lambda: Stored.find(cli, "blank"))
     after = containers.run(labels=LATEST)
     assert [each["id"] for each in marker(after, until)["sessions"]] == [session.id]
+
+
+def test_a_turn_that_ran_and_ended_with_no_daemon_is_not_the_latest(daemon, containers, session, until):
+    line = json.dumps({"type": "user", "cwd": "/workspaces/demo", "message": {"content": "from nothing"}})
+    reset = f"mkdir -p {PROJECT}; echo '{line}' > {PROJECT}/{session.id}.jsonl; echo reset > a"
+    assert containers.run(labels=LATEST, command=reset).wait() == 0
+    running = daemon()
+    until(lambda: "session closed" in running.log())
+    assert "ran without its restore" in notices(running)
+    after = containers.run(labels=LATEST, command=f"{WAIT}; cat a")
+    assert after.wait() == 0
+    assert after.logs().startswith("stored\n") and "has forked" in after.logs()
 
 
 def test_a_failed_restore_stops_the_container_and_says_why(cli, daemon, containers, session, access):
