@@ -104,6 +104,7 @@ def test_files_links_and_empty_folders_are_deleted_and_nothing_else(files):
     assert [path for path, _ in failures] == [f"{TOP}/full"]
     assert sorted(files.scan(TOP)) == ["fifo", "full"]
     assert files.read(f"{TOP}/full/kept", 9) == b"x"
+    assert files.stat(f"{TOP}/full/kept/far/below/a-file") is None
 
 
 def test_symlinks_stay_inside(files, tmp_path):

@@ -206,7 +206,14 @@ class ArchiveFilesystem(Filesystem):
             return None
         if len(path) > MAX_PATH:
             raise OSError(errno.ENAMETOOLONG, "the path is too long for Docker's API", path)
-        found = self._stats[path] = self._stat(path)
+        try:
+            found = self._stat(path)
+        except OSError:
+            # Docker answers with an error, not with "no such file", for a path that leads through a file.
+            if path == "/" or ((outer := self._lookup(parent)) and stat.S_ISDIR(outer.mode)):
+                raise
+            found = None
+        self._stats[path] = found
         return found
 
     def _hidden(self, path: str) -> bool:
