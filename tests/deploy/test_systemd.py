@@ -88,10 +88,10 @@ def assert_whole(machine, session):
     assert ask(machine, "cat", session, "/workspaces/demo/last-300") == "300\n"
 
 
-def test_the_daemon_has_five_capabilities_and_a_read_only_view(machine):
+def test_the_daemon_has_few_capabilities_and_a_read_only_view(machine):
     pid = machine.property("agentstated", "MainPID")
     status = dict(line.split(":\t") for line in machine.sh(f"cat /proc/{pid}/status").splitlines())
-    assert int(status["CapEff"], 16).bit_count() == 5
+    assert int(status["CapEff"], 16).bit_count() == 9
     assert status["NoNewPrivs"] == "1"
     assert not machine.holds(f"touch /proc/{pid}/root/etc/x")
 

@@ -169,6 +169,8 @@ class ArchiveApi:
         self._before_mounting()
         url = self._api.url(f"/containers/{self._container}/archive")
         query = {"path": os.fsencode(path), "noOverwriteDirNonDir": json.dumps(not over_folder)}
+        # Otherwise Podman gives every file to the container's user.
+        query["copyUIDGID"] = "false"
         headers = {"Accept-Encoding": "identity"}
         try:
             with (

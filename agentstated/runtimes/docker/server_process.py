@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _CREDENTIALS = struct.Struct("iII")
+_DOCKERD = "dockerd"
 _ANSWERS_WITHIN = 5.0
 # A dockerd that is still there this long after its events ended was not shutting down.
 _SHUTDOWN = 60.0
@@ -49,7 +50,7 @@ class SocketUnit:
     """
 
     def __init__(self, server: ServerProcess | None) -> None:
-        self._pid = server.pid if server and server.activated and _name(server.pid) == "dockerd" else 0
+        self._pid = server.pid if server and server.activated and _name(server.pid) == _DOCKERD else 0
         self._disconnected: float | None = None
 
     def disconnected(self) -> None:
@@ -59,7 +60,7 @@ class SocketUnit:
     def would_start_engine(self) -> bool:
         if not self._pid or self._disconnected is None:
             return False
-        running = {int(pid) for pid in os.listdir("/proc") if pid.isdigit() and _name(pid) == "dockerd"}
+        running = {int(pid) for pid in os.listdir("/proc") if pid.isdigit() and _name(pid) == _DOCKERD}
         if time.monotonic() - self._disconnected < _SHUTDOWN:
             running.discard(self._pid)
         return not running
