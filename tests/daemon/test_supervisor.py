@@ -14,6 +14,7 @@ from agentstated.daemon import control, health, supervisor
 from agentstated.daemon.status import StatusRequest
 from agentstated.daemon.worker import Phase
 from agentstated.errors import EngineError, Error, NotFoundError, UsageError
+from agentstated.fs.local import LocalFilesystem
 from agentstated.runtimes.access import Activity
 from agentstated.runtimes.container import Container, Workspace
 from agentstated.runtimes.docker.client import RejectedError
@@ -31,12 +32,21 @@ class FakeAccess(FolderAccess):
 
     def __init__(self, root, container):
         super().__init__(str(root), container)
+        (root.parent / "image").mkdir(exist_ok=True)
+        self._image = LocalFilesystem.of_folder(root.parent / "image")
         self._woken, self._ended = threading.Event(), not container.is_live
 
     def wait(self, timeout):
         if not self._ended and self._woken.wait(timeout):
             self._woken.clear()
         return Activity(everything=self._ended, ended=self._ended)
+
+    def image(self):
+        return self._image
+
+    def close(self):
+        super().close()
+        self._image.close()
 
     def wake(self):
         self._woken.set()

@@ -65,7 +65,10 @@ def test_the_archive_calls_use_the_containers_own_ids(runtime, containers, engin
 
 
 def checks(cli, **env):
-    return {c["name"]: f"{c['result']}: {c['detail']}" for c in json.loads(cli("doctor", "--json", env=env).stdout)}
+    return {
+        c["name"]: f"{c['result']}: {c['detail']}"
+        for c in json.loads(cli("doctor", "--json", env=env).stdout)
+    }
 
 
 def test_podman_is_found_and_is_exposed_until_it_has_the_hook(private_engine, cli):
