@@ -32,7 +32,7 @@ from agentstated.restore.writes import Progress
 from agentstated.runtimes.container import Container
 from agentstated.saver.sqlite import is_database
 from agentstated.settings import Settings
-from agentstated.state.ledger import note_restore
+from agentstated.state import ledger
 
 __all__ = ["Restore", "RestoreOptions", "RestoreReport", "restore"]
 
@@ -236,8 +236,15 @@ class Restore:
             and not is_folder(item)
         )
 
+    def last_seen(self) -> Point | None:
+        """The checkpoint that this host last restored into the target, or took from it."""
+        entries = ledger.Ledgers(ledger.root(self._settings), self._container.id).load(self._session.id)
+        point = entries.state.point if entries else None
+        run = point and self._session.lineage.runs.get(point.writer)
+        return point if point and run and point.sequence <= run.last.sequence else None
+
     def _versions(self) -> Versions:
-        return Versions(self._session, self.state, self._fs, self.agent, self._unsealer)
+        return Versions(self._session, self.state, self._fs, self.agent, self._unsealer, self.last_seen)
 
     @property
     def transcript(self) -> str:
@@ -330,7 +337,7 @@ class Restore:
         arrived = {item.stored for item in chain(plan.writes, plan.unchanged) if item.path not in plan.failed}
         state, true_path = self._checkpoint, self._unsealer.path
         present = [path for path in state.files if true_path(path) in arrived]
-        note_restore(self._settings, self._container.id, self._session.id, state, self.layout, present)
+        ledger.note_restore(self._settings, self._container.id, self._session.id, state, self.layout, present)
 
     def finish(self, plan: Plan) -> RestoreReport:
         """The report, as it is with the plan carried out."""

@@ -20,7 +20,6 @@ from agentstated.restore.writes import Progress
 from agentstated.runtimes.container import Container
 from agentstated.saver.file_saver import same_version
 from agentstated.settings import Settings
-from agentstated.state import ledger
 
 NOT_THE_AGENTS = "it was changed while no session ran"
 _BOTH = "the session changed it after that moment, and so did someone else"
@@ -50,11 +49,10 @@ def rewind(
     if timeline is None or timeline.state.point != job.head:
         timeline = Timeline(session, session.state(job.head))
     then, head = job.state, job.revealed(timeline.state)
-    noted = ledger.Ledgers(ledger.root(settings), container.id).load(session.id)
     # An earlier restore or rewind may have left the target at another checkpoint than the head.
     others = [head]
-    if noted and noted.state.point and noted.state.point.id != job.head.id:
-        others.insert(0, job.revealed(noted.state))
+    if (seen := job.last_seen()) and seen.id != job.head.id:
+        others.insert(0, job.revealed(session.state(seen)))
 
     idle = _changed_while_idle(timeline, then, head)
     job.undo(others, overrules_git=True, omit={path for path in idle if "/.git/" not in path})

@@ -54,9 +54,16 @@ def leads_to(session: Session, point: Point, head: Point) -> bool:
 
 class Versions:
     def __init__(
-        self, session: Session, state: State, fs: Filesystem, agent: Agent, unsealer: Unsealer
+        self,
+        session: Session,
+        state: State,
+        fs: Filesystem,
+        agent: Agent,
+        unsealer: Unsealer,
+        last_seen: Callable[[], Point | None],
     ) -> None:
-        self._session, self._state, self._fs = session, state, fs
+        """`last_seen` gives the checkpoint that this host last restored into the target, or took from it."""
+        self._session, self._state, self._fs, self._last_seen = session, state, fs, last_seen
         self._agent, self._unsealer = agent, unsealer
 
     def likeness(self, item: TargetItem) -> Likeness:
@@ -88,7 +95,8 @@ class Versions:
                 del unknown[item.path]
 
         # What cannot be read cannot be got back either, so it does not count.
-        for point in self._writers_ends(items):
+        seen = self._last_seen() if items else None
+        for point in dict.fromkeys(filter(None, (seen, *self._writers_ends(items)))):
             with suppress(DamagedError, DecryptionError):
                 if unknown:
                     state = self._session.state(point)
