@@ -14,7 +14,7 @@ from agentstated.paths import within
 from agentstated.restore.options import RestoreOptions, RestoreReport
 from agentstated.restore.plan import Plan, Verdict, is_folder
 from agentstated.restore.restorer import Image, Restore
-from agentstated.restore.target import TargetItem
+from agentstated.restore.target import TargetItem, is_working_path
 from agentstated.restore.undo import is_git_ref
 from agentstated.restore.writes import Progress
 from agentstated.runtimes.container import Container
@@ -92,7 +92,8 @@ def rewind(
     for path in plan.conflicts:
         if verdicts.get(path) is Verdict.PRECIOUS:
             plan.conflicts[path] = _GIT_MOVED if "/.git/" in path else _BOTH
-    report.doubts += [f"{path} had changed, and was not yet stored" for path in report.lagging[:1]]
+    lagging = [job.layout.absolute(path) for path in then.lagging if is_working_path(path)]
+    report.doubts += [f"{path} had changed, and was not yet stored" for path in lagging[:1]]
     if options.dry_run or (job.finish(plan).partial and not options.force):
         report.dry_run = True
         return job.finish(plan)

@@ -46,7 +46,11 @@ class TargetItem(NamedTuple):
 
 def is_agent_file(item: TargetItem) -> bool:
     """Whether it lies in the agent's own folders, rather than among the files that it works on."""
-    return not item.stored.startswith(("work", "home", "root"))
+    return not is_working_path(item.stored)
+
+
+def is_working_path(stored: str) -> bool:
+    return stored.startswith(("work", "home", "root"))
 
 
 def on_host(container: Container, path: str) -> bool:

@@ -14,7 +14,7 @@ from agentstated.archive.parallel import begun
 from agentstated.archive.records import Piece
 from agentstated.archive.session import Session
 from agentstated.archive.state import State
-from agentstated.fs.base import Filesystem, Write
+from agentstated.fs.base import Filesystem, Stat, Write
 from agentstated.fs.write_steps import safe_mode
 from agentstated.paths import parents, within
 from agentstated.redact.unsealer import Unsealer
@@ -60,11 +60,25 @@ def folder_steps(
         elif folder not in lent:
             is_own = folder == own.get("home") or any(within(folder, root) for root in roots)
             is_shared = found.mode & S_ISVTX or on_host(container, folder)
-            owner = (uid, gid) if is_own and uid and not is_shared else (found.uid, found.gid)
             mode = safe_mode(modes.get(folder, found.mode), True)
-            if (owner[0], mode) != (found.uid, safe_mode(found.mode, True)):
-                steps.append(Write(folder, "dir", *owner, mode))
+            if is_own and uid and not is_shared and found.uid != uid:
+                steps.append(Write(folder, "dir", uid, gid, mode))
+            elif mode != safe_mode(found.mode, True):
+                steps.append(Write(folder, "dir", *_owner(folder, found, scan, container, layout), mode))
     return steps
+
+
+def _owner(
+    folder: str, found: Stat, scan: TargetScan, container: Container, layout: Layout
+) -> tuple[int, int]:
+    """Docker's archive calls give an owner only in a listing. A stat says root, with no inode."""
+    if found.inode or found.uid:
+        return found.uid, found.gid
+    parent, _, name = folder.rpartition("/")
+    if on_host(container, parent) and (listed := scan.listing(parent).get(name)):
+        return listed.uid, listed.gid
+    # The agent changed its mode, so it was the agent's.
+    return layout.uid, layout.gid
 
 
 def hard_links(plan: Plan, container: Container) -> dict[str, str]:

@@ -263,3 +263,12 @@ def test_seals_open_in_their_own_workspace_on_request_or_from_a_variable(cli, co
     stranger = containers.run()
     assert restored(stranger) == restored(stranger) == (Exit.PARTIAL, False)
     assert restored(stranger, "--unseal") == (Exit.OK, True)
+
+
+def test_a_folder_in_a_bind_mount_gets_its_mode_and_keeps_its_owner(cli, containers, stored, tmp_path):
+    require_root()
+    (folder := tmp_path / "mount/deep").mkdir(parents=True)
+    os.chown(folder, 1234, 1234)
+    stored.commit({"work/deep": (b"", {"type": "dir", "mode": 0o750})})
+    cli.ok("restore", stored.id, containers.create("-v", f"{folder.parent}:/workspaces/demo"))
+    assert (folder.stat().st_uid, stat.S_IMODE(folder.stat().st_mode)) == (1234, 0o750)
