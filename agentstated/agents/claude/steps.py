@@ -25,6 +25,8 @@ class _Message(Struct, gc=False):
 class _Entry(Struct, rename="camel", gc=False):
     type: object = None
     timestamp: object = None
+    tool_use_id: object = None
+    name: object = None
     message: _Message | None = None
     tool_use_result: msgspec.Raw = msgspec.Raw(b"null")
 
@@ -39,6 +41,9 @@ _RESULT = msgspec.json.Decoder(_Result)
 
 def steps(line: bytes) -> Iterator[Step]:
     entry = decode(_ENTRY, line)
+    if entry and entry.type == "call-started" and isinstance(entry.tool_use_id, str):
+        # It is written before the assistant's own line, and a resume rebuilds the call from it alone.
+        yield Step("call", _time(entry.timestamp), entry.tool_use_id, tool=str(entry.name)[:100])
     if entry is None or entry.message is None or entry.type not in ("user", "assistant"):
         return
     time, content = _time(entry.timestamp), entry.message.content
