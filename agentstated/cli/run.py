@@ -10,6 +10,7 @@ examples:
 
 import shlex
 from argparse import REMAINDER, ArgumentParser, Namespace
+from contextlib import closing
 from functools import partial
 
 from agentstated.cli import capturing, terminal
@@ -59,7 +60,8 @@ def run(args: Namespace, settings: Settings) -> int:
         with capturing.open_job(args, settings, options, deadline) as job:
             runtime = open_runtime(job.destination.host, is_agent_process, job.settings.state_dir)
             retry = partial(_retry, args, settings, runtime.name.lower())
-            return Run(job, runtime, runtime.launcher(arguments), signals, retry).run(labels)
+            with closing(runtime.launcher(arguments)) as launcher:
+                return Run(job, runtime, launcher, signals, retry).run(labels)
     except CancelledError as cancelled:
         terminal.warn("cancelled before the container started")
         return cancelled.exit_code

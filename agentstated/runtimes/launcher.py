@@ -24,3 +24,6 @@ class Launcher(Protocol):
 
     def start(self, container: str) -> subprocess.Popen[bytes]:
         """The client process that starts the container and joins it to our streams. It ends with them."""
+
+    def close(self) -> None:
+        """Remove what was made for the container, if that has gone."""

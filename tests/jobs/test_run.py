@@ -189,6 +189,7 @@ def test_nothing_is_left_of_a_tmpfs_and_its_loss_is_not_taken_for_deletions(
         docker("kill", box, check=False)
         until(lambda: users() == [box])
         assert cli("sync", box).returncode == Exit.PARTIAL
+        docker("rm", box), docker("volume", "rm", volume)
     assert Stored(cli, SESSION)["note"] == b"kept\n"
 
 

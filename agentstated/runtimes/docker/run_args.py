@@ -71,24 +71,21 @@ class Arguments:
         added = (Flag("--label", f"{key}={value}") for key, value in labels.items())
         return replace(self, flags=(*self.flags, *added))
 
-    def with_tmpfs_volumes(
-        self, wanted: Callable[[str], bool], usual: Sequence[str]
-    ) -> tuple["Arguments", list[Tmpfs]]:
-        """An anonymous volume of type tmpfs in place of each writable tmpfs whose path is wanted.
-
-        `usual` are the mount options that the engine would give it, unless its own say otherwise.
-        """
-        flags, changed = [], []
+    def with_volumes(
+        self, wanted: Callable[[str], bool], prefix: str
+    ) -> tuple["Arguments", dict[str, Tmpfs]]:
+        """A named volume in place of each writable tmpfs whose path is wanted, and those by their names."""
+        flags, volumes = [], dict[str, Tmpfs]()
         for flag in self.flags:
             if (tmpfs := _tmpfs(flag)) and wanted(tmpfs.path):
-                changed.append(tmpfs)
-                kept = (option for option in usual if option.removeprefix("no") not in tmpfs.options)
-                driver = ("type=tmpfs", "device=tmpfs", "o=" + ",".join((*kept, *tmpfs.options)))
-                fields = ["type=volume", f"dst={tmpfs.path}", "volume-nocopy", "volume-driver=local"]
-                fields += (f"volume-opt={option}" for option in driver)
-                flag = Flag("--mount", ",".join('"' + field.replace('"', '""') + '"' for field in fields))
+                if ":" in tmpfs.path:
+                    raise UsageError(
+                        f"`run` cannot keep the tmpfs at {tmpfs.path}: drop the colon from its path"
+                    )
+                volumes[name := f"{prefix}{len(volumes)}"] = tmpfs
+                flag = Flag("--volume", f"{name}:{tmpfs.path}:nocopy")
             flags.append(flag)
-        return replace(self, flags=tuple(flags)), changed
+        return replace(self, flags=tuple(flags)), volumes
 
     def limits(self) -> list[str]:
         return [f"{name}={value}" for name, value in self.flags if name in _LIMITS]

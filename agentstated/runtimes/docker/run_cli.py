@@ -37,14 +37,16 @@ class CliLauncher:
     def __init__(self, api: "Api", arguments: Arguments) -> None:
         self._api, self._arguments = api, arguments
         self._program = _program(podman=api.is_podman)
-        self._mounts: list[Tmpfs] = []
+        self._volumes: dict[str, Tmpfs] = {}
 
     def create(
         self, labels: Mapping[str, str], lasting: Callable[[str], bool], cancelled: Callable[[], bool]
     ) -> str | None:
-        # A tmpfs of Docker's is noexec unless it says otherwise, and one of Podman's is not.
-        usual = ("nosuid", "nodev") if self._api.is_podman else ("nosuid", "nodev", "noexec")
-        arguments, self._mounts = self._arguments.labelled(labels).with_tmpfs_volumes(lasting, usual)
+        arguments, self._volumes = self._arguments.labelled(labels).with_volumes(
+            lasting, run_tmpfs.new_prefix()
+        )
+        if self._volumes:
+            run_tmpfs.create_volumes(self._api, self._volumes)
         words = ["create", *arguments.for_create()]
         with self._spawn(words, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as client:
             while client.poll() is None:
@@ -59,9 +61,9 @@ class CliLauncher:
         return printed[-1].decode() if printed else None
 
     def keeping_tmpfs(self, container: str) -> AbstractContextManager[None]:
-        if not self._mounts:
+        if not self._volumes:
             return nullcontext()
-        return run_tmpfs.keeping(self._api, self._spawn, container, self._mounts, self._arguments.limits())
+        return run_tmpfs.keeping(self._api, self._spawn, container, self._volumes, self._arguments.limits())
 
     def start(self, container: str) -> subprocess.Popen[bytes]:
         arguments = self._arguments
@@ -76,6 +78,9 @@ class CliLauncher:
         if arguments.switch("--tty"):
             signal.signal(signal.SIGWINCH, lambda number, _: client.send_signal(number))
         return client
+
+    def close(self) -> None:
+        run_tmpfs.remove_volumes(self._api, self._volumes)
 
     def _spawn(self, words: list[str], **streams: Any) -> subprocess.Popen[bytes]:
         # It must reach the engine that we did. `docker` may be another name for `podman`.
