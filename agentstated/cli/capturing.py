@@ -2,7 +2,6 @@
 
 import os
 from argparse import ArgumentParser, Namespace
-from typing import Any
 
 from agentstated.capture.globs import Globs
 from agentstated.capture.options import CaptureOptions
@@ -11,6 +10,7 @@ from agentstated.cli.summary import markdown
 from agentstated.errors import UsageError
 from agentstated.jobs.deadline import Deadline
 from agentstated.jobs.job import Account, Job
+from agentstated.jobs.requests import Answer, StoreRequest
 from agentstated.redact.env import SHORTEST_NAMED
 from agentstated.settings import Settings
 from agentstated.units import parse_duration
@@ -92,10 +92,10 @@ def open_job(args: Namespace, settings: Settings, options: CaptureOptions, deadl
     )
 
 
-def _ask_daemon(state_dir: str, request: dict[str, Any], timeout: float) -> dict[str, Any]:
+def _ask_daemon(state_dir: str, request: StoreRequest, timeout: float) -> Answer:
     from agentstated.daemon import control
 
-    return control.ask(state_dir, request, timeout)
+    return control.ask_for(Answer, state_dir, request, timeout)
 
 
 class _Terminal:

@@ -7,8 +7,11 @@ examples:
   agentstated sync --leftovers-from leftovers.tar
 """
 
+import os
 import signal
 from argparse import ArgumentParser, Namespace
+
+from msgspec.structs import replace
 
 from agentstated import logs
 from agentstated.cli import capturing, terminal
@@ -32,6 +35,12 @@ def configure(parser: ArgumentParser) -> None:
         "--match", metavar="GLOB", help="with --claude-dir: only these ids or project folders"
     )
     parser.add_argument("--workspace", metavar="NAME", help="the workspace of a folder's sessions")
+    parser.add_argument(
+        "--newer-than", metavar="FILE", help="with --root: only sessions written to since this file was"
+    )
+    parser.add_argument(
+        "--within", metavar="DIR", help="with --root: only sessions that worked in this folder"
+    )
     capturing.add_options(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
 
@@ -39,11 +48,15 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace, settings: Settings) -> int:
     if args.match and not args.claude_dir:
         raise UsageError("--match goes with --claude-dir")
+    if not args.root and (args.newer_than, args.within) != (None, None):
+        raise UsageError("--newer-than and --within go with --root")
     if args.workspace and args.container:
         raise UsageError("--workspace is for a folder: a container has the label agentstated.workspace")
     if args.leftovers_from is not None:
         return _store_leftovers(args, settings)
     options, deadline = capturing.options(args, settings), capturing.deadline(args)
+    if args.newer_than is not None:
+        options = replace(options, written_since_ns=os.stat(args.newer_than).st_mtime_ns)
     deadline.start()
     # The uploader would log the outage that the error's one line reports.
     logs.default_level = "error"
@@ -56,7 +69,7 @@ def run(args: Namespace, settings: Settings) -> int:
         elif args.claude_dir:
             outcome = sync.import_sessions(job, args.claude_dir, args.workspace, args.match or "*")
         else:
-            outcome = sync.sync_root(job, args.root or "", args.workspace)
+            outcome = sync.sync_root(job, args.root or "", args.workspace, args.within)
     if args.json:
         terminal.print_json(outcome)
     else:

@@ -3,6 +3,8 @@
 import math
 import time
 
+from agentstated.settings import DAY
+
 _STOPPING, _LONGEST_STOP = 0.4, 10.0
 _READING, _UPLOADING = 0.7, 1.0
 # What has been read is safe in the leftovers too, so reading gets more, and writing them the end.
@@ -31,5 +33,6 @@ class Deadline:
         self.upload_by = min(self.upload_by, now + seconds * self._uploading)
 
 
-def limit(moment: float) -> float | None:
-    return None if math.isinf(moment) else moment
+def seconds_until(moment: float) -> float:
+    """A day stands for no limit, where a number must be given."""
+    return min(max(moment - time.monotonic(), 0), DAY)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 from msgspec.structs import replace
 
@@ -16,12 +16,13 @@ from agentstated.capture.options import CaptureOptions
 from agentstated.capture.result import CaptureResult
 from agentstated.errors import Error, StoreError, StoreUnavailableError
 from agentstated.jobs import tmpfs
-from agentstated.jobs.deadline import Deadline, limit
+from agentstated.jobs.deadline import Deadline, seconds_until
+from agentstated.jobs.requests import Answer, Flush, StoreRequest
 from agentstated.runtimes import labels
 from agentstated.runtimes.access import Access
 from agentstated.runtimes.base import Runtime
 from agentstated.runtimes.container import Container
-from agentstated.settings import DAY, Settings
+from agentstated.settings import Settings
 from agentstated.spool.interactive import InteractiveDestination
 from agentstated.units import format_size
 
@@ -33,7 +34,7 @@ _SILENCE, _SILENT_SHARE = 3.0, 0.1
 _LISTED = 10
 
 # Sends a request to the daemon on a state directory, with a timeout. Raises `NoDaemonError`.
-AskDaemon = Callable[[str, dict[str, Any], float], dict[str, Any]]
+AskDaemon = Callable[[str, StoreRequest, float], Answer]
 
 
 @dataclass
@@ -128,17 +129,17 @@ class Job:
         self._flush()
         capture.confirm()
 
-    def ask_daemon(self, until: float | None, **request: object) -> dict[str, Any]:
+    def ask_daemon(self, request: StoreRequest) -> Answer:
         """The answer of the daemon on our state directory. Raises `NoDaemonError`."""
-        seconds = DAY if until is None else max(until - time.monotonic(), 0)
-        message = {**request, "store": self.destination.store.url, "seconds": seconds}
-        return self._ask_daemon(self.settings.state_dir, message, seconds + 1)
+        return self._ask_daemon(self.settings.state_dir, request, request.seconds + 1)
 
     def flush_daemon(self) -> None:
         """Wait until the store has what the daemon has spooled of our sessions."""
         patience = PATIENCE if self.deadline.seconds is None else self.deadline.seconds
         sessions = [session.id for session in self.account.outcome.sessions]
-        self.ask_daemon(limit(self.deadline.upload_by), ask="flush", patience=patience, sessions=sessions)
+        self.ask_daemon(
+            Flush(self.destination.store.url, seconds_until(self.deadline.upload_by), sessions, patience)
+        )
 
     @contextmanager
     def accounting(self) -> Iterator[None]:

@@ -19,6 +19,7 @@ from agentstated.errors import Error, Exit, NoDaemonError, NotFoundError, Refuse
 from agentstated.jobs import tmpfs
 from agentstated.jobs.cancellation import Cancellation
 from agentstated.jobs.job import NO_SESSION, Job
+from agentstated.jobs.requests import Settle
 from agentstated.restore import on_start
 from agentstated.runtimes import runner_label
 from agentstated.runtimes.access import Access
@@ -100,9 +101,7 @@ class Run:
         if request.reference == "latest" and container.workspace.origin == "name":
             self._say("without --workspace, `latest` is that of earlier containers with the same --name")
         with suppress(NoDaemonError):
-            job.ask_daemon(
-                time.monotonic() + settings.restore.deadline, ask="settle", workspace=request.workspace
-            )
+            job.ask_daemon(Settle(job.destination.store.url, settings.restore.deadline, request.workspace))
         fetched = on_start.fetch(job.destination.archive, container, request, settings)
         with self._runtime.attach(container, settings.access) as access:
             for line in on_start.apply(settings, fetched, container, access.filesystem, image=access.image):

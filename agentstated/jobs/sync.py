@@ -1,19 +1,20 @@
 """Capturing a container or a folder once."""
 
+import math
 import os
 import time
 from contextlib import suppress
 
-import msgspec
 from msgspec.structs import replace
 
 from agentstated.agents.registry import is_agent_process
 from agentstated.capture.globs import Globs
 from agentstated.capture.options import CaptureOptions
 from agentstated.capture.result import CaptureResult
-from agentstated.errors import NoDaemonError, NotFoundError, RefusedError
-from agentstated.jobs.deadline import limit
+from agentstated.errors import NoDaemonError, NotFoundError, RefusedError, UsageError
+from agentstated.jobs.deadline import seconds_until
 from agentstated.jobs.job import Job
+from agentstated.jobs.requests import Sync
 from agentstated.paths import within
 from agentstated.runtimes.access import Access
 from agentstated.runtimes.factory import open_runtime
@@ -34,11 +35,17 @@ def sync_container(job: Job, reference: str) -> CaptureResult:
         )
 
 
-def sync_root(job: Job, root: str, workspace: str | None) -> CaptureResult:
-    """Treat a folder as a container's `/`."""
+def sync_root(job: Job, root: str, workspace: str | None, worked_within: str | None = None) -> CaptureResult:
+    """Treat a folder as a container's `/`. `worked_within` is a folder in it, as this host names it."""
     with job.accounting():
         folder = _existing(root)
         job.options = replace(job.options, root=folder, include=_with_own_directory(job.options, folder))
+        if worked_within is not None:
+            if not within(inner := _existing(worked_within), folder):
+                raise UsageError(f"{worked_within} does not lie in {root}")
+            job.options = replace(
+                job.options, worked_within=os.path.normpath("/" + os.path.relpath(inner, folder))
+            )
         return _sync(job, FolderAccess(folder, folder_container(folder, workspace, job.destination.host)))
 
 
@@ -79,21 +86,16 @@ def _sync(job: Job, access: Access) -> CaptureResult:
                 job.account.outcome = outcome
                 job.flush_daemon()
                 return outcome
-            if time.monotonic() >= (limit(job.deadline.read_by) or began + _CLAIM_WAIT):
+            read_by = job.deadline.read_by
+            if time.monotonic() >= (began + _CLAIM_WAIT if math.isinf(read_by) else read_by):
                 name = access.container.name
                 raise RefusedError(f"another agentstated is capturing {name}: try again when it ends")
             time.sleep(_CLAIM_POLL)
 
 
 def _ask_daemon_to_read(job: Job, container: str) -> CaptureResult | None:
+    destination, seconds = job.destination, seconds_until(job.deadline.read_by)
+    request = Sync(destination.store.url, seconds, container, job.options, destination.codec.recipients)
     with suppress(NoDaemonError):
-        answer = job.ask_daemon(
-            limit(job.deadline.read_by),
-            ask="sync",
-            container=container,
-            options=msgspec.to_builtins(job.options),
-            recipients=job.destination.codec.recipients,
-        )
-        if answer.get("outcome"):
-            return msgspec.convert(answer["outcome"], CaptureResult)
+        return job.ask_daemon(request).outcome
     return None

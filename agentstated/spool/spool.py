@@ -65,12 +65,12 @@ class Spool:
 
     def __init__(self, root: Path, settings: SpoolSettings, recovery: Recovery, clock: StoreClock) -> None:
         self.root, self.settings, self._recovery, self.clock = root, settings, recovery, clock
-        self.backlog = Backlog()
+        self._backlog = Backlog()
         guard = threading.RLock()
         # Both guard the backlog. One is notified when an upload ends, and the other when one can begin.
-        self.changed, self._ready = threading.Condition(guard), threading.Condition(guard)
-        # By session, how often spooled objects turned out damaged. Its writer must then start afresh.
-        self.losses: Counter[str] = Counter()
+        self._changed, self._ready = threading.Condition(guard), threading.Condition(guard)
+        # After each, the session's writer must start afresh.
+        self._losses: Counter[str] = Counter()
         # Why what waits would not survive a crash or a power cut.
         self.trouble: str | None = None
         self._syncing = threading.Lock()
@@ -88,12 +88,12 @@ class Spool:
 
     def close(self) -> None:
         """Leave whatever waits to the next process."""
-        with self.changed:
+        with self._changed:
             self._closed = True
             self._ready.notify_all()
         self.sync(0)
-        with self.changed:
-            for session, queue in self.backlog.queues.items():
+        with self._changed:
+            for session, queue in self._backlog.queues.items():
                 if keys := {item.file.key for item in queue if item.data is not None}:
                     log().error("objects are lost: neither the disk nor the store took them", session=session)
                     self._recovery.lost(session, keys)
@@ -125,15 +125,15 @@ class Spool:
 
     @property
     def size(self) -> int:
-        return self.backlog.size
+        return self._backlog.size
 
     def holds(self, session: str) -> bool:
         """Whether the store has yet to acknowledge something that this process spooled of a session."""
-        return session in self.backlog.queues
+        return session in self._backlog.queues
 
     def waiting(self) -> dict[str, Waiting]:
-        with self.changed:
-            queues = {session: list(queue) for session, queue in self.backlog.queues.items()}
+        with self._changed:
+            queues = {session: list(queue) for session, queue in self._backlog.queues.items()}
         return {
             session: Waiting(len(items), sum(item.size for item in items), min(item.since for item in items))
             for session, items in queues.items()
@@ -141,13 +141,13 @@ class Spool:
 
     def in_memory(self) -> dict[Spooled, bytes]:
         """The objects that no file holds."""
-        with self.changed:
-            return {item.file: item.data for item in self.backlog.in_memory if item.data is not None}
+        with self._changed:
+            return {item.file: item.data for item in self._backlog.in_memory if item.data is not None}
 
     def error(self, sessions: Collection[str] | None = None) -> StoreError | None:
         """Why the last upload of one of these sessions failed, or of any."""
-        with self.changed:
-            return self.backlog.error(sessions)
+        with self._changed:
+            return self._backlog.error(sessions)
 
     def damaged(self) -> int:
         """How many objects lie set aside in `damaged/`, where they stay until someone deletes them."""
@@ -155,18 +155,24 @@ class Spool:
 
     def losses_of(self, session: str) -> int:
         """It waits for a loss that is being dealt with, so the files and ledgers agree with the count."""
-        with self.changed:
-            return self.losses[session]
+        with self._changed:
+            return self._losses[session]
+
+    @property
+    def losses(self) -> Counter[str]:
+        """By session, how often spooled objects turned out damaged."""
+        with self._changed:
+            return self._losses.copy()
 
     def has_room(self, container: str, *, urgent: bool) -> bool:
         short = self._free_bytes() < self.settings.min_free // (8 if urgent else 1)
         if short and not urgent:
             return False
-        size = RESERVE if short or self.backlog.in_memory else self.settings.max_size
+        size = RESERVE if short or self._backlog.in_memory else self.settings.max_size
         limit = size if urgent else size * _BULK_SHARE
-        if self.backlog.size_of(container) > size / 8:
+        if self._backlog.size_of(container) > size / 8:
             limit *= _HOG_SHARE
-        return not self.backlog.size or self.backlog.size + self._drafted < limit
+        return not self._backlog.size or self._backlog.size + self._drafted < limit
 
     # For `SpoolSink`.
 
@@ -175,7 +181,7 @@ class Spool:
         return tempfile.mkstemp(prefix=".", dir=self._own_folder())
 
     def count_drafted(self, change: int) -> None:
-        with self.changed:
+        with self._changed:
             self._drafted += change
 
     def note_trouble(self, error: OSError) -> None:
@@ -188,12 +194,12 @@ class Spool:
 
         `losses` is how many of its session's losses the writer has taken account of.
         """
-        with self.changed:
-            if self.losses[item.session] != losses:
+        with self._changed:
+            if self._losses[item.session] != losses:
                 raise SpoolError("the spool has lost an earlier object of this session")
             self._ticket = max(self._ticket + 1, time.time_ns())
             item.file = item.file._replace(ticket=self._ticket)
-            if path and not any(other.session == item.session for other in self.backlog.in_memory):
+            if path and not any(other.session == item.session for other in self._backlog.in_memory):
                 try:
                     self._enqueue(item, Path(path))
                     return
@@ -209,76 +215,76 @@ class Spool:
     @contextlib.contextmanager
     def holding(self, session: str) -> Iterator[None]:
         """Nothing of the session leaves meanwhile."""
-        with self.changed:
-            self.backlog.held.append(session)
+        with self._changed:
+            self._backlog.held.append(session)
         try:
             yield
         finally:
-            with self.changed:
-                self.backlog.held.remove(session)
+            with self._changed:
+                self._backlog.held.remove(session)
                 self._ready.notify()
 
     # For `Uploader`.
 
     def take(self) -> QueuedObject | None:
         """Wait for an object that may be sent now. None once the spool is closed."""
-        with self.changed:
+        with self._changed:
             while not self._closed:
-                if item := self.backlog.take(time.monotonic()):
+                if item := self._backlog.take(time.monotonic()):
                     self._ready.notify()
                     return item
-                self._ready.wait(_TICK if self.backlog.error() else None)
+                self._ready.wait(_TICK if self._backlog.error() else None)
         return None
 
     def read(self, item: QueuedObject) -> bytes | None:
         """The object, or None if it is damaged. It is then set aside, with all that depends on it."""
         if (data := item.data) is not None or (data := _read_intact(item.file, self._path(item))) is not None:
             return data
-        with self.changed:
+        with self._changed:
             if item.gone:
                 return None
             lost = [
                 other
-                for other in self.backlog.queues.get(item.session, ())
+                for other in self._backlog.queues.get(item.session, ())
                 if other is item or (other.file.ticket > item.file.ticket and not other.sending)
             ]
             self._lose(item.session, sorted((other.file, self._path(other)) for other in lost))
             for other in lost:
-                self.backlog.remove(other)
-            self.changed.notify_all()
+                self._backlog.remove(other)
+            self._changed.notify_all()
         return None
 
     def failed(self, item: QueuedObject, error: StoreError) -> None:
-        with self.changed:
-            self.backlog.failed(item, error, time.monotonic())
-            self.changed.notify_all()
+        with self._changed:
+            self._backlog.failed(item, error, time.monotonic())
+            self._changed.notify_all()
 
     def acknowledge(self, item: QueuedObject) -> None:
-        with self.changed:
+        with self._changed:
             # If it stays, the next process sends it again, which does no harm.
             with contextlib.suppress(OSError):
                 os.unlink(self._path(item))
             self._free = (0.0, self._free[1])
-            self.backlog.remove(item)
-            self.changed.notify_all()
+            self._backlog.remove(item)
+            self._changed.notify_all()
 
     def drain(self, sessions: Collection[str] | None, check: Callable[[StoreError | None], None]) -> None:
         """Wait until what waits now is stored. `check` gets its upload error often, and raises to give up."""
-        with self.changed:
-            items = [item for item in self.backlog if sessions is None or item.session in sessions]
-            losses = {item.session: self.losses[item.session] for item in items}
+        with self._changed:
+            items = [item for item in self._backlog if sessions is None or item.session in sessions]
+            losses = {item.session: self._losses[item.session] for item in items}
             while items := [item for item in items if not item.gone]:
-                check(self.backlog.error({item.session for item in items}))
-                self.changed.wait(_TICK)
-            if any(self.losses[session] != count for session, count in losses.items()):
+                check(self._backlog.error({item.session for item in items}))
+                self._changed.wait(_TICK)
+            if any(self._losses[session] != count for session, count in losses.items()):
                 raise SpoolError(f"objects in {self.root} were damaged before they were stored: try again")
 
     def sync(self, age: float) -> None:
         """Make whatever has waited this long survive a power cut. Most objects are gone before."""
         with self._syncing:
-            with self.changed:
+            with self._changed:
                 due = math.inf if not age else time.time() - age
-                items = [item for item in self.backlog if not item.synced and item.since <= due]
+                items = [item for item in self._backlog if not item.synced and item.since <= due]
             items.sort(key=lambda item: item.file.ticket)
             # Those on the disk go first, since they need no more room.
             on_disk = [item for item in items if item.data is None]
@@ -293,7 +299,7 @@ class Spool:
             except OSError as error:
                 self.note_trouble(error)
                 return
-            if self.trouble and not self.backlog.in_memory and self._free_bytes() >= MIB:
+            if self.trouble and not self._backlog.in_memory and self._free_bytes() >= MIB:
                 self.trouble = None
 
     def _sync(self, item: QueuedObject) -> None:
@@ -309,11 +315,11 @@ class Spool:
                 with open(descriptor, "wb") as file:
                     file.write(data)
                 _fsync(Path(path))
-                with self.changed:
+                with self._changed:
                     if not item.gone:
                         os.rename(path, self._path(item))
                         item.data = None
-                        self.backlog.in_memory.discard(item)
+                        self._backlog.in_memory.discard(item)
             finally:
                 Path(path).unlink(missing_ok=True)
         item.suspect = False
@@ -328,7 +334,7 @@ class Spool:
         self.folder = hidden.rename(self.root / hidden.name[1:])
 
     def _own_folder(self) -> Path:
-        with self.changed:
+        with self._changed:
             if not self.folder.is_dir():
                 self._claim_folder()
             return self.folder
@@ -346,7 +352,7 @@ class Spool:
     def _enqueue(self, item: QueuedObject, path: Path | None) -> None:
         if path:
             os.rename(path, self._path(item))
-        self.backlog.add(item)
+        self._backlog.add(item)
         self._ready.notify()
 
     def _adopt(self, session: str, files: list[tuple[Spooled, Path]]) -> None:
@@ -360,7 +366,7 @@ class Spool:
             # A snapshot has the number of the checkpoint that it sums up, which need not be the last.
             after_hole = point and point.sequence > sequences.get(point.writer, point.sequence) + 1
             if data is None or after_hole:
-                with self.changed:
+                with self._changed:
                     self._lose(session, files[index:])
                 break
             if item.is_pack:
@@ -373,7 +379,7 @@ class Spool:
         points = {item.point: path for path, item in sound.items() if item.point and not item.point.snapshot}
         self._recovery.found(session, points)
         self._own_folder()
-        with self.changed:
+        with self._changed:
             for path, item in sound.items():
                 self._ticket = max(self._ticket, item.file.ticket)
                 self._enqueue(item, path)
@@ -387,7 +393,7 @@ class Spool:
             objects=len(files),
             moved_to=str(aside),
         )
-        self.losses[session] += 1
+        self._losses[session] += 1
         self._recovery.lost(session, {file.key for file, _ in files})
         for _, path in reversed(files):
             with contextlib.suppress(OSError):

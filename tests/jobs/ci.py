@@ -66,6 +66,7 @@ class GitHub(Job):
         names = ("REPOSITORY", "RUN_ID", "RUN_ATTEMPT", "JOB", "SHA", "OUTPUT", "STEP_SUMMARY", "ACTION_PATH")
         values = (*TAGS.values(), output, self.folder / "summary", GITHUB)
         env = {f"GITHUB_{n}": v for n, v in zip(names, values, strict=True)} | dict(env)
+        env |= {"GITHUB_WORKSPACE": self.checkout}
 
         def fill(text):
             return re.sub(r"\$\{\{ (.*?) }}", lambda match: context.get(match[1], ""), str(text))
@@ -84,6 +85,9 @@ class GitHub(Job):
             own = {name: fill(value) for name, value in step["env"].items()} | {"RUNNER_TEMP": self.folder}
             command = ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c", step["run"]]
             self.shell(command, env | own, meanwhile if step["run"].endswith(" run") else None)
+            if "id" in step:
+                ended = "cancelled" if self.cancelled else "failure" if self.codes[-1] else "success"
+                context[f"steps.{step['id']}.outcome"] = ended
             for name, _, value in (line.partition("=") for line in output.read_text().splitlines()):
                 context[f"steps.{step['id']}.outputs.{name}"] = value
         return self

@@ -6,11 +6,13 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
 from agentstated.errors import Exit
-from tests.jobs.ci import ACTION, GITHUB, GITLAB_ENV, ROOT, TAGS, GitHub, GitLab
+from agentstated.redact.keyring import write_key
+from tests.jobs.ci import ACTION, GITHUB, GITLAB_ENV, ROOT, TAGS, TEMPLATE, GitHub, GitLab
 from tests.jobs.scripts import AGENT, SESSION, TRANSCRIPT
 from tests.rig.agents import Agent, Stored
 from tests.rig.product import EXECUTABLE
@@ -25,12 +27,12 @@ WAIT = "until [ -e /tmp/go ]; do sleep 0.05; done"
 def play(request, spawn, tmp_path, containers, cli):
     """Runs a job whose agent is in a container that the job starts."""
 
-    def play(script, meanwhile=None, store=None, deadline="1m"):
+    def play(script, meanwhile=None, store=None, deadline="1m", more=()):
         store = cli.env["AGENTSTATED_STORE"] if store is None else store
         words = containers.arguments("--env=SCRIPT", "--tmpfs=/run", command='eval "$SCRIPT"')
         env = {"SCRIPT": script, **SECRET}
         options = {"tags": f"{AWKWARD}\nb=c\n", "include": "/tmp/*.txt", "retain": "14d"}
-        options |= {"mask-env": "SPARE WORDS", "deadline": deadline}
+        options |= {"mask-env": "SPARE WORDS", "deadline": deadline, **dict(more)}
         if request.param == "github":
             inputs = {"command": "run", "store": store, "docker-args": "\n".join(words), **options}
             return GitHub(spawn, tmp_path).use(inputs, env, meanwhile)
@@ -79,7 +81,7 @@ def test_a_job_that_is_cancelled_and_then_killed_keeps_its_state(play, cli, rema
 def test_an_outage_fails_the_job_and_leaves_an_artifact(play, refusing, cli, wire, remaining, tmp_path):
     def outage(_):
         wire.fail(403, times=None) if refusing else wire.down()
-        subprocess.run(["docker", "exec", *remaining(), "touch", "/tmp/go"], check=True)
+        subprocess.run(["docker", "exec", "--detach", *remaining(), "touch", "/tmp/go"], check=True)
 
     cli.env |= wire.env
     job = play(WORK + WAIT + "; say late", outage, deadline="1m" if refusing else "4s")
@@ -92,6 +94,25 @@ def test_an_outage_fails_the_job_and_leaves_an_artifact(play, refusing, cli, wir
     assert b"late" in Stored(cli, SESSION)[TRANSCRIPT]
 
 
+def test_the_sealing_key_is_taken_as_a_secret_and_left_nowhere(play, cli, tmp_path):
+    key = tmp_path / "shared.key"
+    write_key(key)
+    secret = next(line for line in key.read_text().splitlines() if line.startswith("AGE-"))
+    job = play(WORK + "echo plain-looking > /tmp/token.txt", more={"secrets-key": secret})
+    assert job.code == 0, job.log
+    assert not [
+        path for path in job.folder.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()
+    ]
+    cli.ok(
+        "restore", SESSION, "--to", tmp_path / "out", "--unseal", env={"AGENTSTATED_SECRETS_KEY_FILE": key}
+    )
+    assert (tmp_path / "out/tmp/token.txt").read_text() == "plain-looking\n"
+
+
+def test_the_prune_job_has_a_stage_that_every_pipeline_has():
+    assert {job["stage"] for name, job in TEMPLATE.items() if not name.startswith(".")} == {".post"}
+
+
 def test_no_agent_starts_without_a_store_that_works(play, tmp_path):
     (tmp_path / "file").touch()
     for store, code in (("", Exit.USAGE), (tmp_path / "file/store", Exit.STORE)):
@@ -100,6 +121,8 @@ def test_no_agent_starts_without_a_store_that_works(play, tmp_path):
 
 
 def test_github_syncs_after_another_step_even_when_cancelled(spawn, cli, tmp_path):
+    earlier = Agent(tmp_path / "root").say("of an earlier job")
+    os.utime(earlier.path(earlier.transcript), (time.time() - 60,) * 2)
     agent, job = Agent(tmp_path / "root"), GitHub(spawn, tmp_path)
     inputs = {"command": "sync", "store": cli.store, "root": agent.root, "mask-env": "WORDS"}
     job.use({"command": "check", "store": cli.store}).use(inputs | {"allow-empty": "true"})
@@ -111,12 +134,14 @@ def test_github_syncs_after_another_step_even_when_cancelled(spawn, cli, tmp_pat
     assert Stored(cli, agent.id).summary.tags == TAGS
     assert b"plain-looking" not in Stored(cli, agent.id)[agent.transcript]
     assert agent.id in job.summary
+    assert [row["id"] for row in cli.json("ls")] == [agent.id]
 
 
 def test_gitlab_syncs_the_root_of_the_container_that_a_failed_job_is_in(spawn, cli, containers, tmp_path):
     job = GitLab(spawn, tmp_path)
     cli.store.mkdir()
     python = {sys.prefix, sys.base_prefix, "/usr/lib", str(ROOT / "agentstated")}
+    python |= {os.path.dirname(os.path.dirname(pytest.__file__))}
     flags = [*(f"--volume={path}:{path}:ro" for path in python), f"--volume={cli.store}:/store"]
     env = {**GITLAB_ENV, **SECRET, "CI_PROJECT_DIR": "/workspaces/demo", "AGENTSTATED_STORE": "/store"}
     env |= {"AGENT_STATE_TAGS": f"{AWKWARD}\nb=c", "AGENT_STATE_INCLUDE": "/tmp/*.txt"}
@@ -130,9 +155,15 @@ def test_gitlab_syncs_the_root_of_the_container_that_a_failed_job_is_in(spawn, c
     assert_kept(cli, job)
     assert Stored(cli, SESSION).files() == {TRANSCRIPT, "/tmp/report.txt", "/workspaces/demo/made.txt"}
 
-    shell[2:2] = ["--env=CI_SHARED_ENVIRONMENT=true"]
-    shared = GitLab(spawn, tmp_path).play(".agentstated-sync", "echo started", {}, shell=shell)
-    assert (shared.codes, "started" in shared.log, SESSION in shared.log) == ([2, 0], False, False)
+    # On a shared runner: that session is an earlier job's, and a job in another checkout is at work too.
+    ours, theirs = SESSION.replace("1", "8"), SESSION.replace("1", "9")
+    script = AGENT.replace(SESSION, ours) + "say ours"
+    script += AGENT.replace(SESSION, theirs).replace("demo", "other") + "say theirs"
+    shell[2:2] = ["--env=CI_SHARED_ENVIRONMENT=true", "--env=CI_JOB_ID=3", "--env=AGENT_STATE_INCLUDE="]
+    assert GitLab(spawn, tmp_path).play(".agentstated-sync", script, {}, shell=shell).codes == [0, 0]
+    box.sh(f"chown -R {os.getuid()} /store")
+    assert {row["id"] for row in cli.json("ls")} == {SESSION, ours}
+    assert [row["id"] for row in cli.json("ls", "--tag", "attempt=3")] == [ours]
 
 
 @pytest.mark.parametrize("system", ["github", "gitlab"])

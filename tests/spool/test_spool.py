@@ -15,7 +15,9 @@ from agentstated.spool import files
 from agentstated.spool.destination import Destination
 from agentstated.spool.sink import SpoolSink
 from agentstated.spool.spool import RESERVE
+from tests.jobs.scripts import AGENT, SESSION, TRANSCRIPT
 from tests.rig import tools
+from tests.rig.agents import Stored
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/spool-0.1.0"
 
@@ -174,3 +176,17 @@ def test_what_two_processes_of_the_first_release_left_is_adopted_whole(cli, open
     assert [event["text"] for event in cli.json("log", row["id"])] == ["Turn 1.", "Turn 2."]
     assert cli.ok("cat", row["id"], "notes.md") == "version 2\n"
     assert cli.ok("cat", row["id"], "lines.txt") == "".join(f"line {n % 100}\n" for n in range(300_000))
+
+
+def test_a_removed_containers_conversation_is_stored_though_the_disk_is_full(
+    disk, cli, daemon, containers, until
+):
+    running = daemon()
+    fill(disk, "blocks"), fill(disk / "filler", "inodes")
+    box = containers.run(
+        "--rm", command=AGENT + "trap 'say goodbye; exit' TERM; say hello; while :; do sleep 0.05; done"
+    )
+    until(lambda: Stored.find(cli.reader(), SESSION))
+    assert any("No space left" in problem for problem in running.ask()["problems"])
+    box.stop()
+    until(lambda: b"goodbye" in Stored(cli.reader(), SESSION)[TRANSCRIPT])

@@ -19,7 +19,7 @@ inputs:
   container:
     description: For `sync`, the container to read.
   root:
-    description: For `sync`, the folder to read as a container's /. Give / in a job that has its machine to itself.
+    description: For `sync`, the folder to read as a container's /. Only this job's sessions are taken.
   tags:
     description: More tags, one KEY=VALUE a line.
   retain:
@@ -28,6 +28,10 @@ inputs:
     description: More files to keep, one glob a line.
   mask-env:
     description: The variables whose values are masked, by name. Set them in this step's `env`.
+  secrets-key:
+    description: >-
+      A key from `agentstated keygen`, as a secret. Masked bytes are sealed with it, and a restore needs it to be
+      exact. Without one, they are lost with the runner.
   deadline:
     description: How long storing may take. What is left becomes an artifact of the run.
     default: 2m
@@ -46,10 +50,12 @@ runs:
       env:
         INPUT_COMMAND: ${{ inputs.command }}
         INPUT_STORE: ${{ inputs.store }}
+        INPUT_SECRETS_KEY: ${{ inputs.secrets-key }}
       run: exec bash "$GITHUB_ACTION_PATH/step.sh" prepare
 
     # With exec, a cancellation's signals reach agentstated.
-    - if: inputs.command == 'run' && success()
+    - id: run
+      if: inputs.command == 'run' && success()
       shell: bash
       env:
         JOB_FOLDER: ${{ steps.prepare.outputs.folder }}
@@ -72,6 +78,8 @@ runs:
         JOB_FOLDER: ${{ steps.prepare.outputs.folder }}
         INPUT_COMMAND: ${{ inputs.command }}
         INPUT_STORE: ${{ inputs.store }}
+        RUN_OUTCOME: ${{ steps.run.outcome }}
+        JOB_CONTAINER: ${{ job.container.id }}
         INPUT_CONTAINER: ${{ inputs.container }}
         INPUT_ROOT: ${{ inputs.root }}
         INPUT_WORKSPACE: ${{ inputs.workspace }}

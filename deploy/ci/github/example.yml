@@ -34,6 +34,7 @@ jobs:
         with:
           command: run
           store: ${{ env.STORE }}
+          secrets-key: ${{ secrets.AGENTSTATED_SECRETS_KEY }}
           retain: 14d
           mask-env: ANTHROPIC_API_KEY
           docker-args: |
@@ -77,6 +78,7 @@ jobs:
           command: sync
           store: ${{ env.STORE }}
           root: /
+          secrets-key: ${{ secrets.AGENTSTATED_SECRETS_KEY }}
           retain: 14d
           include: reports/**
           mask-env: ANTHROPIC_API_KEY

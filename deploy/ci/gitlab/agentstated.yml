@@ -4,9 +4,10 @@
 .agentstated-functions: &functions |
   agentstated_folder=$CI_PROJECT_DIR.tmp/agentstated-$CI_JOB_ID
 
-  agentstated_cli() {
+  agentstated_cli() (
+    if [ -e "$agentstated_folder/secrets.key" ]; then export AGENTSTATED_SECRETS_KEY_FILE="$agentstated_folder/secrets.key"; fi
     PATH=$PATH:$agentstated_folder/venv/bin AGENTSTATED_STATE_DIR=$agentstated_folder/state agentstated "$@"
-  }
+  )
 
   agentstated_fail() {
     echo "agentstated: $1" >&2
@@ -16,6 +17,12 @@
   agentstated_check() {
     [ -n "$AGENTSTATED_STORE" ] || agentstated_fail "set AGENTSTATED_STORE: the default store would vanish with the job"
     mkdir -p "$agentstated_folder"
+    touch "$agentstated_folder/began"
+    if [ -n "$AGENT_STATE_SECRETS_KEY" ]; then
+      (umask 077 && printf '%s\n' "$AGENT_STATE_SECRETS_KEY" >"$agentstated_folder/secrets.key")
+      # The script's commands, the agent among them, have no use for it.
+      unset AGENT_STATE_SECRETS_KEY
+    fi
     if ! command -v agentstated >/dev/null; then
       [ -n "$AGENT_STATE_PACKAGE" ] || agentstated_fail "add it to the image, or set AGENT_STATE_PACKAGE for pip"
       python3 -I -m venv "$agentstated_folder/venv"
@@ -78,16 +85,16 @@
   extends: .agentstated-job
   before_script:
     - *functions
-    - |
-      [ -z "$CI_SHARED_ENVIRONMENT" ] ||
-        agentstated_fail "this runner's / holds other jobs' sessions: extend .agentstated-run instead"
-      agentstated_check
+    - agentstated_check
   after_script:
     - *functions
     - |
       status=0
       if [ -e "$agentstated_folder/checked" ]; then
-        agentstated_capture sync --root=/ ${AGENT_STATE_WORKSPACE:+"--workspace=$AGENT_STATE_WORKSPACE"} || status=$?
+        # On a shell runner, other jobs may be at work now, each in its own checkout.
+        agentstated_capture sync --root=/ "--newer-than=$agentstated_folder/began" \
+          ${CI_SHARED_ENVIRONMENT:+"--within=$CI_PROJECT_DIR"} \
+          ${AGENT_STATE_WORKSPACE:+"--workspace=$AGENT_STATE_WORKSPACE"} || status=$?
       fi
       agentstated_report
       exit "$status"
@@ -114,6 +121,9 @@
 
 # It runs in a scheduled pipeline that sets AGENT_STATE_PRUNE to true.
 agentstated-prune:
+  # Every pipeline has this stage, whatever its `stages` are.
+  stage: .post
+  needs: []
   rules:
     - if: $CI_PIPELINE_SOURCE == "schedule" && $AGENT_STATE_PRUNE == "true"
   before_script:
