@@ -5,6 +5,7 @@ Run from the checkout, with minio on PATH: python -m benchmarks.history
 
 import argparse
 import json
+import shutil
 import statistics
 import sys
 import tempfile
@@ -32,14 +33,14 @@ ID = str(uuid.UUID(int=1))
 LAYOUT = Layout("/home/a/.claude/projects/-w", config="/home/a/.claude", work="/w", home="/home/a")
 
 
-def write_session(store, tree, paths, calls):
-    """It holds the whole tree, which is the most that a session can. Each call adds a line to one file."""
+def write_session(store, tree, paths, calls, whole):
+    """Each call adds a line to one of 500 files. The session holds those, or else the `whole` tree."""
     now, sink, main = time.time() - 3 * calls - 60, StoreSink(store), default_main(ID)
     writer = Writer(sink, Codec(), ID, State(), Provenance("host", "bench"), clock=lambda: now)
 
     def entry(kind, data, before=0):
         pieces = tuple(writer.packer.add(data[at : at + MAX_PIECE]) for at in range(0, len(data), MAX_PIECE))
-        return Entry(kind, 0o644, int((now - 1) * 1e9), size=before + len(data), pieces=pieces, created=True)
+        return Entry(kind, 0o644, int((now - 1) * 1e9), size=before + len(data), pieces=pieces, created=whole)
 
     def line(kind, content, age):
         when = datetime.fromtimestamp(now - age, UTC).isoformat()
@@ -47,11 +48,15 @@ def write_session(store, tree, paths, calls):
         return json.dumps(fields | {"message": {"role": kind, "content": content}}).encode() + b"\n"
 
     names = [f"work/{path.relative_to(tree)}" for path in paths]
-    files = {name: entry("artifact", path.read_bytes()) for name, path in zip(names, paths, strict=True)}
+    held = zip(names, paths, strict=True) if whole else ()
+    files = {name: entry("artifact", path.read_bytes()) for name, path in held}
     files[main] = entry("transcript", line("user", "Begin.", 0.5))
-    writer.commit(Changes(LAYOUT, files=files, bases={"work": Base("nothing")}), Summary(spoken=now))
+    bases = {"work": Base("nothing" if whole else "listing")}
+    writer.commit(Changes(LAYOUT, files=files, bases=bases), Summary(spoken=now))
     for number in range(1, calls + 1):
         now, call, index = now + 3, f"toolu_{number}", number * 7 % min(len(paths), 500)
+        is_first = names[index] not in writer.state.files
+        originals = {names[index]: entry("artifact", paths[index].read_bytes())} if is_first else {}
         inputs.append(paths[index], b"# %d\n" % number)
         use = {"type": "tool_use", "id": call, "name": "Bash", "input": {"command": f"edit {number}"}}
         result = {"type": "tool_result", "tool_use_id": call, "content": f"output of {number}\n" * 60}
@@ -59,6 +64,7 @@ def write_session(store, tree, paths, calls):
         changes = Changes(
             files={names[index]: entry("artifact", paths[index].read_bytes())},
             appended={main: entry("transcript", said, writer.state.files[main].size)},
+            originals=originals,
         )
         writer.commit(changes, Summary(spoken=now, call=call), close=number == calls)
         if due(writer.state, closing=number == calls):
@@ -71,6 +77,7 @@ def main():
     parser.add_argument("--checkpoints", type=int, default=2000)
     parser.add_argument("--delay", type=float, default=0.03)
     parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--whole", action="store_true", help="the session holds the whole tree, with no base")
     args, targets = parser.parse_args(), Targets()
     with tempfile.TemporaryDirectory() as name, Minio(Path(name, "minio")) as minio:
         bucket, cli, tree, checkout = (
@@ -81,9 +88,11 @@ def main():
         )
         with patch.dict("os.environ", bucket.aws_env), Wire(bucket, args.delay) as wire:
             paths = inputs.copy_sources(tree, args.files)
-            write_session(bucket.store(), tree, paths, args.checkpoints)
-            env = cli.environment(wire.env | {"HOME": Path(name, "home"), "CLAUDE_CONFIG_DIR": None})
             checkout.mkdir()
+            if not args.whole:
+                shutil.copytree(tree, checkout, dirs_exist_ok=True)
+            write_session(bucket.store(), tree, paths, args.checkpoints, args.whole)
+            env = cli.environment(wire.env | {"HOME": Path(name, "home"), "CLAUDE_CONFIG_DIR": None})
 
             def timed(title, most, command, between=()):
                 runs = []

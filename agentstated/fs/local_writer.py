@@ -7,6 +7,7 @@ import stat
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -16,6 +17,7 @@ from agentstated.fs.idmap import Owners
 from agentstated.fs.safe_open import NO_FOLDER, Handles, fd_path
 from agentstated.fs.symlinks import split
 from agentstated.fs.write_steps import PARENT_MODE, TEMPORARY_PREFIX, ContentError, cause, pieces, safe_mode
+from agentstated.paths import parents
 
 CREATE = os.O_RDWR | os.O_CREAT | os.O_EXCL
 OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -101,8 +103,9 @@ class LocalWriter:
         except FileNotFoundError:
             if step.type == "absent":
                 raise
-            fd = self._handles.folder(path, partial(self._make, step)).fd
-            self._made.add(path)
+            made: list[str] = []
+            fd = self._handles.folder(path, partial(self._make, step, made)).fd
+            self._made.update(islice(parents(step.path), len(made)))
         is_new, self._parent_path = path != self._parent_path, path
         if is_new and self._me[0] and path not in self._made:
             found = os.fstat(fd)
@@ -119,9 +122,10 @@ class LocalWriter:
             return self._owners.users.outward(step.uid), self._owners.groups.outward(step.gid)
         return step.uid, step.gid
 
-    def _make(self, step: Write, parent: int, name: str) -> None:
+    def _make(self, step: Write, made: list[str], parent: int, name: str) -> None:
         with suppress(FileExistsError):
             self._mkdir(name, PARENT_MODE, parent)
+            made.append(name)
             self._set_folder_attributes(step, parent, name, PARENT_MODE)
 
     def _mkdir(self, name: str, mode: int, parent: int) -> None:

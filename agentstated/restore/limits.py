@@ -49,9 +49,11 @@ def outside(
     own_links = {scan.look(path)[0] for path in own_paths} | {
         p for root in roots for p in parents(f"{root}/")
     }
+    folders = {path.rpartition("/")[0] for path in items}
+    inside = {folder for folder in folders if not roots.isdisjoint(parents(f"{folder}/"))}
     left = {}
     for path, item in items.items():
-        if roots.isdisjoint(parents(f"{path}/")):
+        if path.rpartition("/")[0] not in inside and path not in roots:
             left[path] = "it lies outside this folder and the session's own state"
         elif path in own_links and item.entry and item.entry.type == "link":
             left[path] = "a link here could lead a later restore anywhere"

@@ -168,7 +168,7 @@ class Repositories:
         matters = bool(folders) or any(item.found and not is_agent_file(item) for item in items.values())
         own = Checkout.find(saved, self._scan.real(work)) if work and matters else None
         tops = {top for top, base in self._bases.items() if base.kind == "git"}
-        tops |= {dirname(path) for path in (*items, *folders) if basename(path) == ".git"}
+        tops |= {dirname(path) for path in (*items, *folders) if path.endswith("/.git")}
         tops |= {own.top} if own else set()
         tops |= set(
             filter(None, (_submodule_top(saved, folder) for folder in folders if "/modules/" in folder))
@@ -201,9 +201,9 @@ class Repositories:
     def _tops_with_files(self, tops: set[str], folders: set[str]) -> set[str]:
         """Those of the work trees in which the session holds a file."""
         holders = {
-            dirname(p)
-            for p, item in self._edits.items.items()
-            if item.entry and item.entry.type != "dir" and basename(p) != ".git"
+            p.rpartition("/")[0]
+            for p, item in (self._edits.items.items() if tops else ())
+            if item.entry and item.entry.type != "dir" and not p.endswith("/.git")
         }
         places = tops | folders
         return {next((p for p in parents(f"{folder}/") if p in places), "") for folder in holders} & tops
