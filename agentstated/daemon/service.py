@@ -33,7 +33,7 @@ from agentstated.stores.factory import open_store
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _TICK = 1.0
-# Docker may be waiting for our readiness before it starts, so we cannot wait long for its answer.
+# The engine may be waiting for our readiness before it starts, so we cannot wait long for its answer.
 _ENGINE_GRACE = 1.0
 _ADOPT_EVERY = 10.0
 
@@ -51,6 +51,8 @@ class Service:
         self._lock: int | None = None
         self._restarting = False
         self._refused: str | None = None
+        self._state_dir_error: str | None = None
+        self._adopted_at = time.monotonic()
         self._started = threading.Event()
 
     def run(self) -> int:
@@ -105,7 +107,7 @@ class Service:
 
     def _serve(self) -> None:
         announced = False
-        began = adopted = time.monotonic()
+        began = time.monotonic()
         while True:
             waited = self._wait_for_engine and time.monotonic() - began >= _ENGINE_GRACE
             if not announced and (self._supervisor.ready or waited):
@@ -120,17 +122,27 @@ class Service:
                 return
             self._supervisor.tend()
             self._maintenance.tend()
-            with contextlib.suppress(OSError):
-                if not self._server.reachable:
-                    log().warning("the state directory has been emptied: setting it up again")
-                    self._take_state_dir()
-                    self._server.close()
-                    self._server = self._listen()
-                if time.monotonic() - adopted >= _ADOPT_EVERY:
-                    adopted = time.monotonic()
-                    self._destination.spool.adopt()
+            self._tend_state_dir()
             if announced and not self._stuck():
                 systemd.notify("WATCHDOG=1")
+
+    def _tend_state_dir(self) -> None:
+        """Set it up again if it was emptied, and take over what other processes have left in the spool."""
+        try:
+            if not self._server.reachable:
+                log().warning("the state directory has been emptied: setting it up again")
+                self._take_state_dir()
+                self._server.close()
+                self._server = self._listen()
+            if time.monotonic() - self._adopted_at >= _ADOPT_EVERY:
+                self._adopted_at = time.monotonic()
+                self._destination.spool.adopt()
+                self._state_dir_error = None
+        except OSError as error:
+            problem = f"cannot use the state directory {self._settings.state_dir}: {error.strerror}"
+            if problem != self._state_dir_error:
+                log().error("cannot use the state directory", cause=str(error))
+            self._state_dir_error = problem
 
     def _apply_new_settings(self) -> None:
         systemd.reloading()
@@ -212,6 +224,7 @@ class Service:
             maintenance.store_error,
             backlog.cause,
             spool.trouble,
+            self._state_dir_error,
             *of_containers,
             *self._stuck(),
         ]

@@ -84,7 +84,7 @@ def assert_whole(machine, session):
     [row] = until(
         lambda: [r for r in json.loads(ask(machine, "ls", "--json")) if r["id"] == session and not r["live"]]
     )
-    assert row["complete"]
+    assert row["complete"], ask(machine, "show", session)
     assert ask(machine, "cat", session, "/workspaces/demo/last-300") == "300\n"
 
 

@@ -133,7 +133,8 @@ class ArchiveFilesystem(Filesystem):
         return self._open(path, found)
 
     def write(self, steps: Iterable[Write]) -> list[tuple[str, str]]:
-        self.forget()
+        if self._container.is_live:
+            self.forget()
         try:
             return TarWriter(self, self._container).apply(steps)
         finally:
@@ -251,9 +252,6 @@ class ArchiveFilesystem(Filesystem):
     def _load_tree(self, top: str, skip: Collection[str]) -> None:
         if self._hidden(top):
             return
-        if not self._container.mount_of(top):
-            # It cannot be asked for during the download, which holds the container's lock.
-            self._changed()
         listings: dict[str, dict[str, Stat]] = {}
         base = split(top)[0]
         # By the first name of each file that has several, the others.

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
-from agentstated.errors import EngineError, Error, NotFoundError
-from agentstated.fs.base import Write
+from agentstated.errors import EngineError, Error, NotFoundError, RemovedError
+from agentstated.fs.base import Stat, Write
 from agentstated.runtimes.access import FetchedImage
 from agentstated.runtimes.container import Container
 from agentstated.runtimes.docker.archive_api import ArchiveApi
@@ -45,10 +45,11 @@ class _ImageArchive(ArchiveApi):
 
     def _before_mounting(self) -> None:
         self.used = time.monotonic()
-        if self._cleaner and not self._api.is_whole(self._container):
-            self.discard()
         if self._cleaner:
-            return
+            try:
+                return super()._before_mounting()
+            except RemovedError:
+                self.discard()
         self._container = name = OWN_CONTAINER + os.urandom(8).hex()
         self._cleaner = subprocess.Popen(
             ["/bin/sh", "-c", _ON_ORPHANING, "sh", sys.executable, "-P", "-m", __name__, name],
@@ -69,6 +70,7 @@ class _ImageArchive(ArchiveApi):
         except EngineError:
             self.discard()
             raise
+        return None
 
 
 class ImageFilesystem(ArchiveFilesystem, FetchedImage):
@@ -98,8 +100,8 @@ class ImageFilesystem(ArchiveFilesystem, FetchedImage):
     def write(self, steps: Iterable[Write]) -> list[tuple[str, str]]:
         return [(step.path, "an image is read-only") for step in steps]
 
-    def _changed(self) -> dict[str, int]:
-        return {}
+    def scan_changed(self, path: str) -> dict[str, Stat] | None:
+        return self.scan(path)
 
 
 def _remove(api: Api, container: str) -> None:

@@ -85,7 +85,7 @@ def _join_stream(link: str) -> int | None:
 
 
 def _hook_folders() -> list[str]:
-    """Where deploy/install puts the hook, without and with --user. Only newer Podmans say where they look."""
+    """Where the installer puts the hook, without and with --user. Only newer Podmans say where they look."""
     config = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
     return [DEFAULT_HOOKS, f"{config}/agentstated/hooks.d"]
 
@@ -98,13 +98,15 @@ class PoststopHook:
 
     advice = (
         "Podman did not have the agentstated hook when it started; "
-        "run deploy/install and start it again, use `agentstated run`, or drop --rm"
+        "run deploy/install-podman-hook, use `agentstated run`, or drop --rm"
     )
 
     def missing(self) -> str | None:
         if any(os.path.exists(f"{folder}/{HOOK}") for folder in _hook_folders()):
             return None
-        return "its hook is not installed, so containers with --rm are exposed: run deploy/install"
+        return (
+            "its hook is not installed, so containers with --rm are exposed: run deploy/install-podman-hook"
+        )
 
     def handles(self, container: str, pid: int) -> list[int]:
         try:
