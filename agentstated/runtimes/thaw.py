@@ -23,8 +23,8 @@ def _engine() -> EngineSignals:
 
 def main(arguments: list[str]) -> str | None:
     match arguments:
-        case ["--supervise", state_dir, deadline]:
-            supervise(state_dir, float(deadline), _engine)
+        case ["--supervise", state_dir, deadline, containers_folder]:
+            supervise(state_dir, float(deadline), containers_folder, _engine)
             return None
         case [state_dir]:
             return "\n".join(thaw_all(state_dir, _engine)) or None

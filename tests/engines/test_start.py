@@ -37,6 +37,17 @@ def test_exec_works_while_the_command_is_held_and_a_dead_daemon_lets_it_go(cli, 
     assert box.wait() == 0 and "did not finish the restore" in box.logs()
 
 
+@pytest.mark.parametrize("setup", [("podman", False)], ids=["podman"], scope="module")
+def test_a_daemon_that_hangs_keeps_no_other_container_from_starting(daemon, containers):
+    running = daemon()
+    running.signal(signal.SIGSTOP)
+    try:
+        box = containers.run(command=["true"])
+        assert box.wait() == 0 and box.logs() == ""
+    finally:
+        running.signal(signal.SIGCONT)
+
+
 @pytest.fixture
 def busy():
     loops = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(soak_size("BUSY", 6))]

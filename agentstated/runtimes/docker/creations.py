@@ -4,37 +4,32 @@ Podman reads its own event log a few times a second, so `create` often comes aft
 it makes a folder for each container in its storage first, and inotify reports that at once.
 """
 
-import errno
-import os
-import re
 import time
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from queue import SimpleQueue
-
-from watchdog.observers.inotify_c import (
-    CallbackId,
-    InotifyConstants,
-    InotifyEvent,
-    InotifyFD,
-    Mask,
-    WatchDescriptor,
-)
 
 from agentstated.background import aside
 from agentstated.logs import log
 from agentstated.runtimes.docker.client import Api
 from agentstated.runtimes.docker.events import event_of
 from agentstated.runtimes.events import Event, EventKind, Events
+from agentstated.runtimes.procfs.new_folders import NewFolders
 
 # The pauses between looks for a new folder's container. They come to half a minute.
 _PAUSES = [0.005 * 1.3**step for step in range(29)]
 
 
-def with_early_creations(api: Api, events: Events, label: str | None) -> Events:
+@cache
+def containers_folder(api: Api) -> str:
+    """Podman takes a quarter of a second to say."""
     with api.calling("describe itself") as client:
         info = client.info()
-    folder = f"{info['DockerRootDir']}/{info['Driver']}-containers"
+    return f"{info['DockerRootDir']}/{info['Driver']}-containers"
+
+
+def with_early_creations(api: Api, events: Events, label: str | None) -> Events:
+    folder = containers_folder(api)
     try:
         return EarlyCreations(api, events, label, folder)
     except OSError as error:
@@ -49,30 +44,11 @@ class EarlyCreations:
         self._api, self._events, self._label = api, events, label
         # Each event, and whether it is the engine's own. None follows the engine's last.
         self._queue: SimpleQueue[tuple[Event, bool] | None] = SimpleQueue()
-        # watchdog's Observer holds events back for half a second after a rename, and Podman makes many.
-        # The instance that capture shares may have a container's burst of events to get through first.
-        self._inotify = InotifyFD()
-        self._inotify.start()
-        try:
-            mask = Mask(InotifyConstants.IN_CREATE)
-            if self._inotify.add_callback(os.fsencode(folder), mask, self, CallbackId(id(self))) < 0:
-                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-        except OSError:
-            self._inotify.stop()
-            raise
+        # If Podman's storage is reset, ending the events has the caller subscribe again.
+        self._folders = NewFolders(folder, self._on_new, events.close)
 
-    def on_event(self, event: InotifyEvent) -> None:
-        if re.fullmatch("[0-9a-f]{64}", container := os.fsdecode(event.name)):
-            self._queue.put((Event(container, EventKind.CREATING), False))
-
-    def on_watch_deleted(self, wd: WatchDescriptor) -> None:
-        """Podman's storage was reset. Ending the events has the caller subscribe again."""
-        self._events.close()
-
-    def on_queue_overflow(self) -> None:
-        """The engine's own events still come, and a start that is late for this is reported."""
-
-    on_events_lost = on_queue_overflow
+    def _on_new(self, container: str) -> None:
+        self._queue.put((Event(container, EventKind.CREATING), False))
 
     def __iter__(self) -> Iterator[Event]:
         relay = aside(self._relay)
@@ -96,7 +72,7 @@ class EarlyCreations:
         relay.result()
 
     def close(self) -> None:
-        self._inotify.stop()
+        self._folders.close()
         self._events.close()
 
     def _relay(self) -> None:

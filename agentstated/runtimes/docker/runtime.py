@@ -148,7 +148,12 @@ class DockerRuntime:
                 return f"the {container.runtime} runtime hides its processes from the host"
             return None
 
-        return SignalFreezer(state_dir, deadline, DockerSignals(self._api), out_of_reach)
+        folder = ""
+        if self._api.is_podman and not out_of_reach(None):
+            from agentstated.runtimes.docker.creations import containers_folder
+
+            folder = containers_folder(self._api)
+        return SignalFreezer(state_dir, deadline, DockerSignals(self._api), out_of_reach, folder)
 
     def is_sandboxed(self, container: Container) -> bool:
         return bool(SANDBOXES.search(container.runtime))

@@ -30,6 +30,9 @@ _SCAN_EVERY, _SCAN_IDLY_EVERY, _SOON = 0.002, 0.01, 20.0
 # A runtime puts the first process into the container's cgroup well within this time of forking it.
 _JOINS_WITHIN = 5.0
 _CHECK_EVERY = 0.05
+# How long a container that the supervisor noticed by itself is expected, or held, without the daemon's word.
+_CONFIRMED_WITHIN = 2.0
+_ID_LENGTH = 64
 _STARTS_WITHIN = 10.0
 
 
@@ -42,8 +45,13 @@ class SignalFreezer:
         deadline: float,
         engine: EngineSignals,
         out_of_reach: Callable[[Container | None], str | None],
+        containers_folder: str,
     ) -> None:
-        """`out_of_reach` says why a container's processes cannot be signalled. None asks about all."""
+        """`out_of_reach` says why a container's processes cannot be signalled. None asks about all.
+
+        Where events come too late, `containers_folder` is where the engine makes a folder for each container.
+        """
+        self._containers_folder = containers_folder
         self._state_dir, self._deadline = state_dir, deadline
         self._engine, self._out_of_reach = lambda: engine, out_of_reach
         self._process: subprocess.Popen[bytes] | None = None
@@ -99,7 +107,14 @@ class SignalFreezer:
     def _running(self) -> subprocess.Popen[bytes]:
         if self._process is None or self._process.poll() is not None:
             module = ["-P", "-m", "agentstated.runtimes.thaw"]
-            command = [sys.executable, *module, "--supervise", self._state_dir, str(self._deadline)]
+            command = [
+                sys.executable,
+                *module,
+                "--supervise",
+                self._state_dir,
+                str(self._deadline),
+                self._containers_folder,
+            ]
             # In a session of its own, it outlives a signal to the daemon's process group.
             self._process = subprocess.Popen(command, 0, stdin=PIPE, stdout=PIPE, start_new_session=True)
         return self._process
@@ -110,10 +125,17 @@ class _Watched:
     """A container that is expected or frozen."""
 
     record: Freeze
+    # The daemon has asked for it.
+    confirmed: bool
     since: float = field(default_factory=time.monotonic)
     # When it is thawed, whatever the daemon is doing. None until it is frozen.
     thaw_at: float | None = None
     traced: set[int] = field(default_factory=set)
+
+    def is_overdue(self, now: float) -> bool:
+        if not self.confirmed:
+            return now > self.since + _CONFIRMED_WITHIN
+        return self.thaw_at is not None and now > self.thaw_at
 
 
 class _Supervisor:
@@ -123,14 +145,24 @@ class _Supervisor:
         self._scanner = exec_trap.ForkScanner()
         self._checked = 0.0
 
-    def run(self, orders: int) -> None:
+    def run(self, orders: int, containers_folder: str) -> None:
         pending = b""
+        noticed, notice = os.pipe()
+        if containers_folder:
+            from agentstated.runtimes.procfs.new_folders import NewFolders
+
+            # The daemon watches it too, and reports if that fails. But it may be too busy to be in time.
+            with suppress(OSError):
+                NewFolders(containers_folder, lambda container: os.write(notice, container.encode()))
         # Later scans then have only new processes to look at.
         self._scanner.scan(-_JOINS_WITHIN, 0)
         try:
             print("ready", flush=True)
             while True:
-                if select.select([orders], [], [], self._pause())[0]:
+                ready = select.select([orders, noticed], [], [], self._pause())[0]
+                if noticed in ready:
+                    self._notice(os.read(noticed, _ID_LENGTH).decode())
+                if orders in ready:
                     if not (data := os.read(orders, 1 << 16)):
                         return
                     *lines, pending = (pending + data).split(b"\n")
@@ -152,9 +184,23 @@ class _Supervisor:
         return _CHECK_EVERY if self._watched else None
 
     def _obey(self, word: str, container: str) -> None:
-        watched = self._watched[container] = _Watched(Freeze(self._state_dir, container, self._engine))
+        watched = self._watched.get(container)
+        if watched is None or watched.confirmed:
+            watched = self._watched[container] = _Watched(self._record(container), confirmed=True)
+        watched.confirmed = True
         if word == _FROZEN:
             self._start_deadline(watched)
+
+    def _notice(self, container: str) -> None:
+        if container not in self._watched:
+            record = self._record(container)
+            # The daemon meets the same error as it expects the container, and reports it.
+            with suppress(OSError):
+                record.allow()
+                self._watched[container] = _Watched(record, confirmed=False)
+
+    def _record(self, container: str) -> Freeze:
+        return Freeze(self._state_dir, container, self._engine)
 
     def _start_deadline(self, watched: _Watched) -> None:
         watched.thaw_at = time.monotonic() + self._deadline + _GRACE
@@ -199,7 +245,7 @@ class _Supervisor:
         for container, watched in list(self._watched.items()):
             if not watched.record.path.exists():
                 del self._watched[container]
-            elif watched.thaw_at is not None and now > watched.thaw_at:
+            elif watched.is_overdue(now):
                 del self._watched[container]
                 # It may have to wait for the engine, or for a lock that the daemon holds.
                 threading.Thread(target=self._thaw, args=(watched,)).start()
@@ -207,11 +253,13 @@ class _Supervisor:
     @staticmethod
     def _thaw(watched: _Watched) -> None:
         try:
-            watched.record.thaw(unfinished=True)
+            watched.record.thaw(unfinished=watched.confirmed)
         except (Error, OSError) as error:
             print(f"cannot thaw container {watched.record.container[:12]}: {error}", file=sys.stderr)
 
 
-def supervise(state_dir: str, deadline: float, engine: Callable[[], EngineSignals]) -> None:
+def supervise(
+    state_dir: str, deadline: float, containers_folder: str, engine: Callable[[], EngineSignals]
+) -> None:
     """Follow the daemon's orders on standard input, until that ends."""
-    _Supervisor(state_dir, deadline, engine).run(sys.stdin.fileno())
+    _Supervisor(state_dir, deadline, engine).run(sys.stdin.fileno(), containers_folder)
