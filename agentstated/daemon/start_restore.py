@@ -214,6 +214,9 @@ class StartRestorer:
             tracked.start.close()
             return
         request = self._request(container)
+        if request is None and tracked.start.is_expected:
+            # It is held for its worker, which lets it go as it attaches. A timer does otherwise.
+            return
         if request is None and not container.labels.keys() & {labels.ENABLE, labels.RUNNER}:
             # With `opt_in`, a misspelt label may be the very reason that it is left alone.
             self._let_go(tracked, container, *on_start.label_problems(container.labels, self._settings))

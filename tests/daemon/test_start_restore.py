@@ -177,6 +177,15 @@ def test_a_container_that_is_not_ours_is_let_go(scene):
     scene.becomes("free")
 
 
+def test_one_that_was_stopped_before_its_labels_were_known_is_held_until_its_worker_attaches(scene):
+    scene.define({})
+    scene.send("CREATING", "CREATED", "STARTED")
+    scene.restorer._post(BOX, lambda _: None).result()
+    assert scene.freezer.state == "expected"
+    scene.attach()
+    scene.becomes("free")
+
+
 def test_one_that_was_created_unheard_is_expected_until_it_is_gone(scene):
     scene.define(LATEST, state="created")
     scene.restorer.compare({BOX: "created"})
