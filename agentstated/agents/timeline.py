@@ -22,7 +22,7 @@ from agentstated.errors import NotFoundError, UsageError
 _LONGEST_LINE = 64 << 20
 _DEEPEST_SUBAGENT = 16
 # How many headers one round of a search fetches at once.
-_PROBES = 48
+_PROBES = 14
 # A checkpoint that seems to be this many seconds later than a call is taken to have another clock.
 _CLOCK_TRUSTED = 60.0
 # A hook may write this long after the line that ends a turn.
@@ -272,7 +272,7 @@ class _Headers:
         return self._known[index]
 
     def count(self, holds: Callable[[Header], bool]) -> int:
-        """For how many a test holds, given that those come first. 2,000 take two round trips."""
+        """For how many a test holds, given that those come first. 2,000 take three round trips."""
         low, high = 0, len(self._history)
         while low < high:
             probes = range(low, high, -((low - high) // _PROBES))
