@@ -49,6 +49,10 @@ class Base:
         """None if it takes `matches` to tell."""
         return False
 
+    def stand_ins(self, path: str) -> Mapping[str, bytes]:
+        """If it holds a file but for a small part: that part, as files that the container does not have."""
+        return {}
+
     def is_untouched(self, path: str, stat: Stat) -> bool:
         """Whether the file is known to be as the session found it, even if it has to be stored."""
         return bool(self.holds(path, stat))
@@ -202,9 +206,11 @@ class GitBase(Base):
     Untracked files are in no clone, so it never holds them. With no snapshot, that is all of the work tree.
     """
 
-    def __init__(self, checkout: Checkout, snapshot: Snapshot | None, listing: ListingBase) -> None:
+    def __init__(
+        self, fs: Filesystem, checkout: Checkout, snapshot: Snapshot | None, listing: ListingBase
+    ) -> None:
         super().__init__(records.Base("git", snapshot.commit) if snapshot else records.Base("nothing"))
-        self._checkout, self._snapshot, self._listing = checkout, snapshot, listing
+        self._fs, self._checkout, self._snapshot, self._listing = fs, checkout, snapshot, listing
 
     def children(self, folder: str, entries: Mapping[str, Stat] | None = None) -> Mapping[str, bool]:
         committed = (self._snapshot.listing(folder) if self._snapshot else None) or {}
@@ -222,7 +228,9 @@ class GitBase(Base):
         checkout, is_dir = self._checkout, S_ISDIR(stat.mode)
         if any(within(path, folder) for folder in checkout.folders):
             # Git dates its own files truthfully, so this holds where there is no ctime too.
-            return stat.changed_ns < self._listing.created_ns and (is_dir or not checkout.needs(path))
+            return self._written_ns(path, stat) < self._listing.created_ns and (
+                is_dir or not checkout.needs(path)
+            )
         if not (self._snapshot and (entry := self._snapshot.entry(path))):
             return self._listing.holds(path, stat) and checkout.ignored(path, is_dir)
         # Git records neither hard links nor most permissions. A fresh clone's will do for an untouched file.
@@ -242,6 +250,15 @@ class GitBase(Base):
             # Asking git's index again would take most of the time of each later scan.
             self.verified[path] = fingerprint(stat)
         return verdict
+
+    def _written_ns(self, path: str, stat: Stat) -> int:
+        """Git touches a pack whenever it would write an object that is in it, but never the pack's index."""
+        stem, extension = posixpath.splitext(path)
+        index = self._fs.stat(f"{stem}.idx") if extension == ".pack" else None
+        return (index or stat).changed_ns
+
+    def stand_ins(self, path: str) -> Mapping[str, bytes]:
+        return self._checkout.loose_copies(path)
 
     def is_untouched(self, path: str, stat: Stat) -> bool:
         if self._snapshot and self._snapshot.entry(path):

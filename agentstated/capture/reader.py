@@ -17,6 +17,7 @@ from agentstated.capture.fingerprint import UNVERIFIED, fingerprint, is_racy
 from agentstated.capture.scanner import Found, unreadable
 from agentstated.errors import EngineError
 from agentstated.fs.base import File, Stat
+from agentstated.fs.single_file import SingleFile
 from agentstated.git.checkout import Checkout
 from agentstated.redact.credential_files import credential
 from agentstated.redact.learning import holds_credentials, learn_file
@@ -75,7 +76,7 @@ class Reader:
         self, stored: str, found: Found, mapped: Collection[int] = (), opened: File | None = None
     ) -> Iterator[None]:
         """`mapped` are the inodes that can change with no new time. `opened` is the file, if it is open."""
-        path, kind, stat, folder, _ = found
+        path, kind, stat, folder, *_ = found
         checkpointer, previous = self._checkpointer, self._state.files.get(stored)
         began = self._context.clock.time()
         self.busy.discard(stored)
@@ -94,7 +95,8 @@ class Reader:
             if opened:
                 saved = yield from self._saver.save_open(opened, source, previous, grown=grown)
             else:
-                saved = yield from self._saver.save(self._fs, source, previous, grown=grown)
+                fs = self._fs if found.stand_in is None else SingleFile(path, stat.mode, found.stand_in)
+                saved = yield from self._saver.save(fs, source, previous, grown=grown)
                 if isinstance(saved, Skip) and folder.checkout and folder.checkout.tracks(path):
                     saved = yield from self._saver.save(self._fs, source._replace(tracked=True), previous)
             if isinstance(saved, Skip):
@@ -118,7 +120,7 @@ class Reader:
             self._logs[stored] = saved.stat
 
     def _source(self, stored: str, found: Found) -> Source:
-        path, kind, stat, folder, _ = found
+        path, kind, stat, folder, *_ = found
         if (checkout := folder.checkout) is None:
             return Source(path, stored, kind, stat)
         # Asking git means parsing its index, so only a file that would otherwise be left out does.
@@ -126,7 +128,7 @@ class Reader:
         return Source(path, stored, kind, stat, tracked, partial(pushed_version, checkout, path))
 
     def _stage(self, stored: str, found: Found, saved: Saved, previous: Entry | None) -> None:
-        path, kind, _, folder, _ = found
+        path, kind, _, folder, *_ = found
         entry, stat, base = saved.entry, saved.stat, folder.base
         if previous and stored == self._state.main and is_older_copy(previous, entry):
             return

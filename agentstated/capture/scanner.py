@@ -3,7 +3,7 @@
 import posixpath
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from stat import S_ISDIR, S_ISLNK, S_ISREG
+from stat import S_IFREG, S_ISDIR, S_ISLNK, S_ISREG
 from typing import NamedTuple
 
 from agentstated.archive import records
@@ -51,6 +51,8 @@ class Found(NamedTuple):
     folder: Folder
     # The base may hold it: that takes reading both.
     may_be_base: bool = False
+    # The content of a file that stands in for part of another, and is not in the container.
+    stand_in: bytes | None = None
 
     @property
     def times_are_exact(self) -> bool:
@@ -98,6 +100,8 @@ class Scanner:
         self.hard_links: dict[int, set[str]] = {}
         # The git folders that have been walked.
         self.repositories: set[str] = set()
+        # The paths of the files that the session holds in place of part of another.
+        self.stand_ins: set[str] = set()
 
     def concerns(self, scope: Scope, paths: Iterable[str]) -> set[str]:
         return {path for path in paths if path in scope.below or posixpath.dirname(path) in self.folders}
@@ -382,6 +386,16 @@ class _Walk:
             verdict = (believed and folder.base.verified.get(path) == mark) or folder.base.holds(path, stat)
         if not verdict:
             self._scan.found[stored] = Found(path, rule.kind, stat, folder, verdict is None)
+        elif rule.git:
+            self._add_stand_ins(folder, path)
+
+    def _add_stand_ins(self, folder: Folder, held: str) -> None:
+        for path, data in folder.base.stand_ins(held).items():
+            self._scanner.stand_ins.add(path)
+            known_as = posixpath.normpath(_join(folder.known_as, posixpath.relpath(path, folder.path)))
+            if (stored := self._stored(known_as)) not in self._known.state.files:
+                stat = Stat(S_IFREG | 0o444, len(data), 0, 0, 0, 0, 0)
+                self._scan.found[stored] = Found(path, folder.rule.kind, stat, folder, stand_in=data)
 
     def _drop_stale_git_files(self) -> None:
         """A restore merges refs into the target's own repository, so some stored files never arrive as such.
@@ -472,7 +486,7 @@ class _Walk:
             except DamagedError:
                 continue
             path = top.rstrip("/") + absolute[len(known_as.rstrip("/")) :]
-            if not within(absolute, known_as):
+            if not within(absolute, known_as) or path in self._scanner.stand_ins:
                 continue
             if not self._is_there(path):
                 root = next((folder for folder in (path, *parents(path), "/") if folder in roots), "")
@@ -484,6 +498,8 @@ class _Walk:
     def _is_there(self, path: str) -> bool:
         """True unless it is known to be gone. A symlink may have taken the place of a folder above it."""
         folder = posixpath.dirname(path)
+        if path in self._scanner.stand_ins:
+            return True
         try:
             if folder not in self._exists:
                 self._exists[folder] = (

@@ -113,7 +113,7 @@ class Trees:
             return NOTHING
         else:
             commit = checkout.base_commit(listing.created_ns) if self._predates(checkout) else ""
-        return GitBase(checkout, checkout.snapshot(commit), listing)
+        return GitBase(self._fs, checkout, checkout.snapshot(commit), listing)
 
     def _predates(self, checkout: Checkout) -> bool:
         """Whether the checkout was there before the container. If not, the next container will lack it."""

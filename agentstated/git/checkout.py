@@ -48,7 +48,6 @@ class Checkout:
     def __init__(self, fs: Filesystem, top: str, git_dir: str, home: str = "") -> None:
         """`home` is that of the user whose own ignore rules apply."""
         self._fs, self._home = fs, home
-        self._uses_copies = False
         self._tagged = TaggedObjects()
         self.top, self.git_dir = top, git_dir
         self.common = pointed(fs, git_dir, first_line(fs, f"{git_dir}/commondir")) or git_dir
@@ -162,7 +161,7 @@ class Checkout:
             return None
 
     def needs(self, path: str) -> bool:
-        """Whether a fresh clone could lack this file of the git folders, however old it is."""
+        """Whether a fresh clone could lack this file of the git folders, and `loose_copies` will not do."""
         folder = next((folder for folder in self.folders if within(path, folder)), None)
         if folder is None or is_lock(path):
             return False
@@ -171,19 +170,15 @@ class Checkout:
             return False
         if inside.startswith("objects/pack/") and (unpushed := self._unpushed):
             pack = posixpath.splitext(path)[0]
-            return pack in unpushed.packs and not (self._uses_copies and pack in unpushed.copies)
+            return pack in unpushed.packs and pack not in unpushed.copies
         if inside.startswith("lfs/objects/") and (unpushed := self._unpushed):
             return inside in unpushed.lfs_files
         return True
 
-    def loose_copies(self) -> dict[str, bytes]:
-        """By path, loose objects for the few unpushed ones in packs that mostly hold pushed history.
-
-        Once this has been called, `needs` leaves those packs out. The files do not exist in the container.
-        """
-        self._uses_copies = True
-        copies = self._unpushed.copies if self._unpushed else {}
-        return {path: data for files in copies.values() for path, data in files.items()}
+    def loose_copies(self, path: str) -> dict[str, bytes]:
+        """By path, loose objects for the unpushed ones in a pack that `needs` leaves out for their sake."""
+        pack, extension = posixpath.splitext(path)
+        return self._unpushed.copies.get(pack, {}) if extension == ".pack" and self._unpushed else {}
 
     def staged(self) -> set[str]:
         """The paths, from the top, that the index adds to HEAD or changes. Raises `UnreadableError`."""

@@ -8,6 +8,11 @@ import pytest
 from agentstated.git.history import History
 
 
+def copies_of(checkout):
+    packs = Path(checkout.common, "objects/pack").iterdir()
+    return {path: data for pack in packs for path, data in checkout.loose_copies(str(pack)).items()}
+
+
 def test_a_checkout_is_found_from_below_and_through_a_worktree(sh, find, tmp_path):
     head = sh("cd repo; mkdir sub; git worktree add -q ../linked; git pack-refs --all; git rev-parse HEAD")
     plain, linked = find("repo/sub"), find("linked")
@@ -148,8 +153,7 @@ def test_a_tag_on_no_branch_costs_only_its_own_objects(sh, find, tmp_path):
     )
     checkout = find("tagged")
     packs = [str(path) for path in (tmp_path / "tagged/.git/objects/pack").iterdir()]
-    assert all(map(checkout.needs, packs))
-    copies = checkout.loose_copies()
+    copies = copies_of(checkout)
     assert not any(map(checkout.needs, packs))
     assert sorted(zlib.decompress(data).split()[0] for data in copies.values()) == [
         b"blob",
@@ -164,11 +168,11 @@ def test_a_tag_on_no_branch_costs_only_its_own_objects(sh, find, tmp_path):
     assert sh("cd bare; git fsck >&2; git show $(git -C ../tagged rev-parse v1):b") == "tagged\n"
 
 
-def test_a_pack_that_another_work_tree_needs_is_needed(sh, find, tmp_path):
+def test_what_another_work_tree_has_staged_is_unpushed(sh, find, tmp_path):
     sh("cd repo; git worktree add -q --detach ../side; cd ../side; echo new > b; git add b; git gc -q")
     checkout = find("repo")
     assert checkout.worktrees() == [f"{tmp_path}/side"]
-    assert all(checkout.needs(str(path)) for path in (tmp_path / "repo/.git/objects/pack").glob("*.pack"))
+    assert [zlib.decompress(data) for data in copies_of(checkout).values()] == [b"blob 4\0new\n"]
 
 
 def test_the_users_own_ignore_rules_apply(sh, find, tmp_path):
@@ -185,7 +189,7 @@ def test_of_very_many_tags_only_the_new_ones_are_traced(sh, find):
         for n in $(seq 300); do old $n; done | git fast-import --quiet
         git clone -q --no-local . ../tagged; cd ../tagged; git tag -am own own; git gc -q"""
     )
-    (path,) = find("tagged").loose_copies()
+    (path,) = copies_of(find("tagged"))
     assert path.replace("/", "").endswith(sh("cd tagged; git rev-parse own").strip())
 
 

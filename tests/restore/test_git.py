@@ -136,6 +136,21 @@ def test_a_bind_mounted_checkout_comes_back_onto_a_fresh_clone_without_hooks(cli
     assert not (theirs / ".git/hooks/post-checkout").exists()
 
 
+def test_a_tag_on_no_branch_and_a_touched_pack_do_not_store_the_pushed_history(cli, start, capture, origin):
+    on_host(origin / "upstream", "for n in $(seq 9); do echo $n >> kept; git commit -qam $n; done")
+    ours, theirs = checkout(origin, "ours"), checkout(origin, "theirs")
+    on_host(ours, "git tag -am own v1 $(git commit-tree -m aside -p HEAD HEAD^{tree}); git gc -q")
+    on_host(ours, "chown -R 1000:1000 . || true")
+    source = start("-v", f"{ours}:{DEMO}")
+    source.sh("touch .git/objects/pack/*.pack")
+    view = capture(source)
+    cli.ok("sync", source)
+    written = cli.json("restore", ID, start("-v", f"{theirs}:{DEMO}"))["written"]
+    assert not [path for path in written if "/objects/pack/" in path]
+    assert on_host(theirs, VIEW) == view
+    assert on_host(theirs, "git log -1 --format=%s v1") == "aside\n"
+
+
 def test_an_empty_bind_mount_gets_a_config_that_runs_nothing(cli, start, capture, tmp_path):
     source = start()
     source.sh(f"{CLONE}; {WORK}; git config alias.x '!evil'; git config remote.b.url 'ext::evil'")

@@ -69,7 +69,8 @@ class Clones:
                 checkout = Checkout.at(fs, str(top))
                 snapshot = checkout.snapshot(checkout.base_commit(time.time_ns()))
                 bases[self.stored.layout.stored(str(top))] = Base("git", snapshot.commit)
-                files |= checkout.loose_copies()
+                for pack in Path(checkout.common, "objects/pack").glob("*"):
+                    files |= checkout.loose_copies(str(pack))
                 paths = [
                     p
                     for folder in checkout.folders
