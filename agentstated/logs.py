@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import MutableMapping
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -47,6 +48,8 @@ def configure(level: str = "info") -> None:
             structlog.processors.format_exc_info,
             structlog.processors.JSONRenderer(default=str),
         ]
+    # A library's warning would otherwise put a line that is not JSON among the others.
+    warnings.showwarning = lambda message, *_, **__: log().debug("a library warns", cause=str(message))
     structlog.configure(
         processors=processors,
         wrapper_class=structlog.make_filtering_bound_logger(level),

@@ -235,8 +235,8 @@ class ContainerCapture:
                 return access.wait(0)
             if session.phase is Phase.OPENING or (files and (files.blocked or files.checkpointer.compacting)):
                 until = min(until, now + _TICK)
-            if files and files.unsure:
-                until = min(until, now + max(_TICK, access.filesystem.tick_ns / 1e9))
+            if files:
+                until = min(until, max(files.next_look(), now + _TICK))
             if not (files and files.blocked) and (due := session.due()) is not None:
                 until = min(until, max(due, now + GATHER))
         if self._spool_error:

@@ -26,6 +26,8 @@ from agentstated.saver.sqlite import DatabaseBusyError
 
 # The base's version of a larger file is not kept.
 _LARGEST_ORIGINAL = 16 << 20
+# A log is compared in full after a rest of this many seconds, and one more for each this many bytes.
+_REST, _REST_BYTES = 5.0, 1 << 20
 # Where a log has grown, this much before its old end is fetched too.
 _TAIL_CONTEXT = 128 << 10
 
@@ -49,6 +51,8 @@ class Reader:
         self.created: set[str] = set()
         # By stored path, each of the agent's logs as it was last read. Only these are read by their end.
         self._logs: dict[str, Stat] = {}
+        # By stored path, each log that was read only at its end: its path, and when to compare it all.
+        self.tailed: dict[str, tuple[str, float]] = {}
 
     def first_offset(self, stored: str, found: Found) -> int:
         """Where reading is likely to begin."""
@@ -72,6 +76,14 @@ class Reader:
         self.forget_log(stored)
         self._known.distrust(stored)
 
+    def distrust_rested(self) -> None:
+        now = self._context.clock.monotonic()
+        for stored, (path, moment) in list(self.tailed.items()):
+            if moment <= now:
+                del self.tailed[stored]
+                self.again.add(path)
+                self.distrust(stored)
+
     def read(
         self, stored: str, found: Found, mapped: Collection[int] = (), opened: File | None = None
     ) -> Iterator[None]:
@@ -80,6 +92,7 @@ class Reader:
         checkpointer, previous = self._checkpointer, self._state.files.get(stored)
         began = self._context.clock.time()
         self.busy.discard(stored)
+        self.tailed.pop(stored, None)
         try:
             if found.may_be_base and folder.base.matches(path, stat):
                 if is_racy(stat, began, self._fs.tick_ns):
@@ -118,6 +131,8 @@ class Reader:
         checkpointer.remember(stored, UNVERIFIED if racy else fingerprint(saved.stat), lasting=lasting)
         if kind in ("transcript", "scratchpad") and self._style(path, kind) != "plain":
             self._logs[stored] = saved.stat
+        if saved.tailed:
+            self.tailed[stored] = path, self._context.clock.monotonic() + _REST + stat.size / _REST_BYTES
 
     def _source(self, stored: str, found: Found) -> Source:
         path, kind, stat, folder, *_ = found

@@ -76,6 +76,8 @@ class Scan:
     found: dict[str, Found] = field(default_factory=dict)
     gone: dict[str, Gone] = field(default_factory=dict)
     skipped: dict[str, Skip] = field(default_factory=dict)
+    # Those of the skipped paths that gave an error.
+    unreadable: set[str] = field(default_factory=set)
     # Paths that the session has, which are there but no longer wanted.
     unwanted: set[str] = field(default_factory=set)
     bases: dict[str, records.Base] = field(default_factory=dict)
@@ -216,7 +218,7 @@ class _Walk:
                 while stack:
                     stack += self._walk(*stack.pop())
         except OSError as error:
-            self._skip(path, stored, unreadable(error))
+            self._fail(path, stored, error)
 
     def _above_root(self, path: str, stored: str, stat: Stat | None) -> Folder:
         """Stands for the folder that holds a root."""
@@ -313,7 +315,7 @@ class _Walk:
             folder = self._scanner.folders[path] = entered
             in_base = {} if in_part else folder.base.children(path, entries)
         except OSError as error:
-            self._skip(path, folder.stored, unreadable(error))
+            self._fail(path, folder.stored, error)
             return []
         inner: list[tuple[Folder, Stat]] = []
         prefix, known_prefix = _join(path, ""), _join(folder.known_as, "")
@@ -329,7 +331,7 @@ class _Walk:
                 verdict = self._judge(folder, name, inside, stored, child)
                 inner += self._visit(folder, inside, known_as, stored, child, verdict)
             except OSError as error:
-                self._skip(inside, stored, unreadable(error))
+                self._fail(inside, stored, error)
         for name, was_folder in in_base.items():
             now = entries.get(name)
             if now is None or (was_folder and not S_ISDIR(now.mode)):
@@ -467,6 +469,10 @@ class _Walk:
             self._skip(
                 path, self._stored(known_as), Skip("more was deleted here than can be listed", lost=True)
             )
+
+    def _fail(self, path: str, stored: str, error: OSError) -> None:
+        self._scan.unreadable.add(stored)
+        self._skip(path, stored, unreadable(error))
 
     def _skip(self, path: str, stored: str, skip: Skip) -> None:
         self._unmet.pop(stored, None)

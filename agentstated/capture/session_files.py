@@ -1,5 +1,6 @@
 """One session's files in one container: what has changed, and reading that at the right pace."""
 
+import math
 import posixpath
 from collections.abc import Collection, Iterator
 from functools import partial
@@ -48,6 +49,8 @@ class SessionFiles:
         # On the monotonic clock: since when a change has waited.
         self.waiting_since: float | None = None
         self.blocked = False
+        # By mount, why its files could not be listed in the last full scan.
+        self.unreachable: dict[str, str] = {}
 
     def move_to(self, scope: Scope) -> set[str]:
         """Take a new scope, and return the paths that have to be looked at under it."""
@@ -87,19 +90,22 @@ class SessionFiles:
 
     def concerns(self, paths: Collection[str], *, git_changed: bool) -> set[str]:
         """The hinted paths that could matter to this session, and those that it has to look at again."""
+        self._reader.distrust_rested()
         again, self._reader.again, self._reader.missed = self._reader.again, set(), False
         return self._scanner.concerns(
             self.scope, chain(paths, again, self._scanner.left_out if git_changed else ())
         )
 
-    @property
-    def unsure(self) -> bool:
-        return bool(self._reader.again)
+    def next_look(self) -> float:
+        """When to look at some files again though no event asks for it, on the monotonic clock."""
+        if self._reader.again:
+            return self._clock.monotonic() + self._fs.tick_ns / 1e9
+        return min((moment for _, moment in self._reader.tailed.values()), default=math.inf)
 
     def compare(self, paths: Collection[str], this: Pass, *, transcript_exists: bool) -> Scan:
         """Queue what differs at and under the paths."""
         if "/" in paths:
-            self._reader.again, self._reader.missed = set(), False
+            self._reader.again, self._reader.missed, self.unreachable = set(), False, {}
         scan = self._scan(paths, this)
         container, state = self._context.container, self.checkpointer.state
         circumstances = Circumstances(
@@ -138,7 +144,10 @@ class SessionFiles:
     def _queue(self, found: Difference, scan: Scan, this: Pass) -> None:
         now = self._clock.monotonic()
         for stored, skip in found.skipped.items():
-            if not (skip.lost and self._is_out_of_reach(stored, this)):
+            if stored in scan.unreadable and (mount := self._hidden_tmpfs(stored)):
+                # Its files may not even exist. The container's end is marked as a gap for it.
+                self.unreachable[mount] = skip.reason
+            else:
                 self._cancel(stored)
                 self.checkpointer.skip(stored, skip)
                 self.waiting_since = self.waiting_since or now
@@ -185,12 +194,11 @@ class SessionFiles:
             S_ISREG(found.stat.mode) and abs(self._clock.time() - found.stat.changed_ns / 1e9) < _NAMED_WITHIN
         )
 
-    def _is_out_of_reach(self, stored: str, this: Pass) -> bool:
-        """A stopped container's tmpfs is gone. That is a gap in the session, not a fault of each path."""
-        if not this.ended or self._context.access.sees_tmpfs_after_exit:
-            return False
+    def _hidden_tmpfs(self, stored: str) -> str | None:
+        """The tmpfs that holds a path, if that can be read only while the container runs a shell."""
         mount = self._context.container.mount_of(self.scope.paths.layout.absolute(stored))
-        return bool(mount and mount.type == "tmpfs")
+        hidden = mount and mount.type == "tmpfs" and not self._context.access.sees_tmpfs_after_exit
+        return mount.path if mount and hidden else None
 
     def recheck(self, *, logs: bool = True, now: bool = False) -> None:
         """Have the next scan read doubtful files in full: all of them `now`, or else those that are due."""

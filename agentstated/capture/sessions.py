@@ -58,6 +58,8 @@ class SessionTable:
         unreadable = {path: why for source in self._sources for path, why in source.findings.errors.items()}
         if self.sessions:
             unreadable |= self._context.unlearned
+        for session in self.sessions.values():
+            unreadable |= session.files.unreachable if session.files else {}
         return [
             *(f"cannot read {path}: {why}" for path, why in unreadable.items()),
             *(f"cannot capture session {s.id}: {s.error}" for s in self.sessions.values() if s.error),

@@ -266,6 +266,20 @@ def test_an_edit_far_behind_an_append_is_found_at_the_end_after_the_engine_is_le
     assert same
 
 
+def test_a_log_is_compared_in_full_once_it_comes_to_rest(sim):
+    def scenario():
+        agent = sim.agent.say("x" * 300_000)
+        yield 2
+        with agent.path(agent.transcript).open("r+b") as file:
+            file.seek(5000)
+            file.write(b"y")
+        agent.say()
+        yield 10
+        assert sim.stored()[agent.transcript][5000:5001] == b"y"
+
+    sim.follow(scenario())
+
+
 def test_a_write_through_a_memory_map_is_kept_though_it_moves_no_time(agent, sync):
     with agent.write("mapped", b"a" * 4096).open("r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
         memory[0:1] = b"b"

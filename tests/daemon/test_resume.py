@@ -49,4 +49,4 @@ def test_a_session_from_a_removed_container_resumes_in_a_new_one(
     assert "MAKE-NOTES" in str(model.last_conversation())
     until(lambda: "Second answer." in cli.ok("log", session))
     (row,) = cli.json("ls")
-    assert (row["id"], row["branches"], row["live"], row["complete"]) == (session, 1, True, True)
+    assert (row["id"], row["branches"], row["live"], row["complete"]) == (session, 1, True, False)
