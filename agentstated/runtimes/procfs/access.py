@@ -184,8 +184,12 @@ class DirectAccess(Access):
         self._resources.close()
 
     def _lost(self) -> bool:
-        """The engine is asked last: an answer takes as long as many reads, and Podman's waits for a hold."""
-        if not self._removed and self._first.ended and not self._first.mount.mounted:
+        """The engine is asked last. Podman's answer waits for our hold, and a stopping Docker gives none.
+
+        At a shutdown, systemd unmounts the root long before the engine would.
+        """
+        first = self._first
+        if not self._removed and first.ended and not (first.mount.mounted or self._hold.engine_is_waiting):
             self._removed = self._is_removed()
         return self._removed
 

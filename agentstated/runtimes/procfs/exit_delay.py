@@ -169,7 +169,12 @@ class Hold:
         """Takes over the handles."""
         self._lock = threading.Lock()
         self._pipe: int | None = None
+        # The shim's FIFO. Opened like this, it keeps nobody waiting.
+        self._fifo: int | None = None
         try:
+            for path in map(fd_path, handles):
+                if stat.S_ISFIFO(os.stat(path).st_mode) and not os.readlink(path).startswith("pipe:"):
+                    self._fifo = os.open(path, os.O_PATH)
             if handles:
                 theirs, self._pipe = os.pipe()
                 handles = [theirs, *handles]
@@ -188,8 +193,19 @@ class Hold:
         with self._lock:
             return self._pipe is not None and not readable([self._pipe], 0)
 
+    @property
+    def engine_is_waiting(self) -> bool:
+        """Whether Docker still reads the container's output, which it stops doing before any removal."""
+        with self._lock:
+            # A FIFO with no reader cannot be opened for writing.
+            if self._fifo is None or (probe := _join_stream(fd_path(self._fifo))) is None:
+                return False
+            os.close(probe)
+        return self.active
+
     def drop(self) -> None:
         with self._lock:
-            if self._pipe is not None:
-                os.close(self._pipe)
-                self._pipe = None
+            for fd in (self._pipe, self._fifo):
+                if fd is not None:
+                    os.close(fd)
+            self._pipe = self._fifo = None
