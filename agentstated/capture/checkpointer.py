@@ -20,9 +20,9 @@ from agentstated.archive.records import (
     extension,
 )
 from agentstated.archive.writer import Writer
-from agentstated.capture.changes import Departure
-from agentstated.capture.fingerprint import UNVERIFIED
-from agentstated.capture.known import KnownPaths
+from agentstated.capture.scan.changes import Departure
+from agentstated.capture.scan.fingerprint import UNVERIFIED
+from agentstated.capture.scan.known import KnownPaths
 from agentstated.clock import SYSTEM_CLOCK, Clock
 from agentstated.errors import Error
 from agentstated.logs import log

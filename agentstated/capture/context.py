@@ -8,9 +8,9 @@ from functools import lru_cache
 from os import fsencode
 
 from agentstated.archive.layout import unescape
-from agentstated.capture.fingerprint import fingerprint, is_racy
 from agentstated.capture.options import CaptureOptions
-from agentstated.capture.trees import Trees
+from agentstated.capture.scan.fingerprint import fingerprint, is_racy
+from agentstated.capture.scan.trees import Trees
 from agentstated.clock import Clock
 from agentstated.fs.base import Stat
 from agentstated.logs import log

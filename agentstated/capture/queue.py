@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 
-from agentstated.capture.changes import Departure
-from agentstated.capture.scanner import Found, Gone
+from agentstated.capture.scan.changes import Departure
+from agentstated.capture.scan.findings import Found, Gone
 
 Change = Found | tuple[Departure, Gone]
 

@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from agentstated.agents.base import Agent
 from agentstated.archive.records import CONVERSATION, Entry, Kind, Skip, digest
-from agentstated.capture import exclusions
-from agentstated.capture.bases import NOTHING, Base
-from agentstated.capture.changes import is_older_copy
 from agentstated.capture.checkpointer import Checkpointer
 from agentstated.capture.context import ContainerContext
-from agentstated.capture.fingerprint import UNVERIFIED, fingerprint, is_racy
-from agentstated.capture.scanner import Found, unreadable
+from agentstated.capture.scan import exclusions
+from agentstated.capture.scan.bases import NOTHING, Base
+from agentstated.capture.scan.changes import is_older_copy
+from agentstated.capture.scan.findings import Found, unreadable
+from agentstated.capture.scan.fingerprint import UNVERIFIED, fingerprint, is_racy
 from agentstated.errors import EngineError
 from agentstated.fs.base import File, Stat
 from agentstated.fs.single_file import SingleFile

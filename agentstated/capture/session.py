@@ -14,16 +14,16 @@ from agentstated.agents.sessions import SessionFinder, SessionRef, short_title
 from agentstated.archive import names
 from agentstated.archive.layout import Layout
 from agentstated.archive.state import State, default_main
-from agentstated.capture import planner
 from agentstated.capture.attribution import Presence, Role, spoken_at
 from agentstated.capture.checkpointer import Checkpointer
 from agentstated.capture.context import ContainerContext, Pass
+from agentstated.capture.files import SessionFiles
 from agentstated.capture.parent import ParentSearch
 from agentstated.capture.parent_check import ParentCheck
 from agentstated.capture.result import SessionProgress
-from agentstated.capture.scanner import Scan
-from agentstated.capture.scope import Surroundings, is_shared
-from agentstated.capture.session_files import SessionFiles
+from agentstated.capture.scan import planner
+from agentstated.capture.scan.findings import Scan
+from agentstated.capture.scan.scope import Surroundings, is_shared
 from agentstated.errors import EngineError, Error, SpoolError
 from agentstated.logs import log
 from agentstated.saver.pieces import masked_view

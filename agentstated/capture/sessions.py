@@ -9,7 +9,7 @@ from agentstated.capture.attribution import Role, roles
 from agentstated.capture.context import ContainerContext, Pass
 from agentstated.capture.included import IncludedFiles
 from agentstated.capture.options import CaptureOptions
-from agentstated.capture.scope import Surroundings
+from agentstated.capture.scan.scope import Surroundings
 from agentstated.capture.session import EVERYTHING, Phase, SessionCapture
 from agentstated.paths import within
 from agentstated.runtimes.access import Activity

@@ -3,8 +3,8 @@
 import os
 from argparse import ArgumentParser, Namespace
 
-from agentstated.capture.globs import Globs
 from agentstated.capture.options import CaptureOptions
+from agentstated.capture.scan.globs import Globs
 from agentstated.cli import terminal
 from agentstated.cli.summary import markdown
 from agentstated.errors import UsageError

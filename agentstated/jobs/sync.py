@@ -8,9 +8,9 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from agentstated.agents.registry import is_agent_process
-from agentstated.capture.globs import Globs
 from agentstated.capture.options import CaptureOptions
 from agentstated.capture.result import CaptureResult
+from agentstated.capture.scan.globs import Globs
 from agentstated.errors import NoDaemonError, NotFoundError, RefusedError, UsageError
 from agentstated.jobs.deadline import seconds_until
 from agentstated.jobs.job import Job

@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from agentstated.capture.exclusions import rebuildable
+from agentstated.capture.scan.exclusions import rebuildable
 from agentstated.redact.credential_files import (
     is_credential_file,
     is_credential_folder,

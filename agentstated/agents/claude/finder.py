@@ -4,7 +4,7 @@ import posixpath
 from collections.abc import Collection
 
 from agentstated.agents.claude.discovery import Discovery
-from agentstated.agents.claude.session_files import SessionFiles
+from agentstated.agents.claude.session_paths import PathFinder
 from agentstated.agents.sessions import Findings, Import, SessionPaths, SessionRef
 from agentstated.archive.layout import Layout
 from agentstated.archive.records import Kind
@@ -19,7 +19,7 @@ class ClaudeFinder:
     ) -> None:
         self._access = access
         self._discovery = Discovery(access, secrets, known, importing)
-        self._sessions: dict[str, SessionFiles] = {}
+        self._sessions: dict[str, PathFinder] = {}
 
     def update(self, activity: Activity, *, deep: bool, trees: Collection[str]) -> Findings:
         discovery = self._discovery
@@ -46,7 +46,7 @@ class ClaudeFinder:
         if not (found := self._discovery.locate(session, files.location.transcript if files else None)):
             return None
         location, stat = found
-        files = files or SessionFiles(self._access, session, location, stat)
+        files = files or PathFinder(self._access, session, location, stat)
         self._sessions[session] = files
         with self._discovery.reading(location.transcript):
             files.update(location, stat, self._discovery.running.cwds.get(session), self._surroundings())

@@ -9,7 +9,7 @@ from stat import S_IFDIR, S_IFMT, S_IMODE, S_ISDIR, S_ISLNK, S_ISREG
 from typing import TypeVar
 
 from agentstated.archive import records
-from agentstated.capture.fingerprint import fingerprint
+from agentstated.capture.scan.fingerprint import fingerprint
 from agentstated.errors import EngineError
 from agentstated.fs.base import Filesystem, Stat
 from agentstated.fs.single_file import SingleFile

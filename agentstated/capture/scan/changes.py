@@ -6,8 +6,8 @@ from enum import Enum
 
 from agentstated.archive.records import Entry, Skip
 from agentstated.archive.state import State
-from agentstated.capture.fingerprint import fingerprint
-from agentstated.capture.scanner import Found, Gone, Scan
+from agentstated.capture.scan.findings import Found, Gone, Scan
+from agentstated.capture.scan.fingerprint import fingerprint
 
 
 class Departure(Enum):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from agentstated.archive.layout import Layout
 from agentstated.archive.state import State
-from agentstated.capture.fingerprint import UNVERIFIED
+from agentstated.capture.scan.fingerprint import UNVERIFIED
 from agentstated.paths import parents, within
 
 

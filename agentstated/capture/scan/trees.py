@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from agentstated.archive import records
-from agentstated.capture.bases import NOTHING, Base, GitBase, ImageBase, Listing, ListingBase
+from agentstated.capture.scan.bases import NOTHING, Base, GitBase, ImageBase, Listing, ListingBase
 from agentstated.git.checkout import Checkout
 from agentstated.paths import parents
 from agentstated.runtimes.access import Access, Activity

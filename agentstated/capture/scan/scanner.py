@@ -2,19 +2,17 @@
 
 import posixpath
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
 from stat import S_IFREG, S_ISDIR, S_ISLNK, S_ISREG
-from typing import NamedTuple
 
-from agentstated.archive import records
 from agentstated.archive.layout import escape, unescape
-from agentstated.archive.records import Kind, Skip
-from agentstated.capture import exclusions
-from agentstated.capture.bases import NOTHING, Base
+from agentstated.archive.records import Skip
 from agentstated.capture.context import ContainerContext
-from agentstated.capture.fingerprint import UNVERIFIED, fingerprint, is_racy
-from agentstated.capture.known import KnownPaths
-from agentstated.capture.scope import EXCLUDED, IGNORED, LeftOut, Root, Rule, Scope
+from agentstated.capture.scan import exclusions
+from agentstated.capture.scan.bases import NOTHING, Base
+from agentstated.capture.scan.findings import Folder, Found, Gone, Scan, times_are_exact, unreadable
+from agentstated.capture.scan.fingerprint import UNVERIFIED, fingerprint, is_racy
+from agentstated.capture.scan.known import KnownPaths
+from agentstated.capture.scan.scope import EXCLUDED, IGNORED, LeftOut, Rule, Scope
 from agentstated.errors import DamagedError
 from agentstated.fs.base import Stat
 from agentstated.git.checkout import Checkout, is_lock
@@ -27,65 +25,6 @@ _LONGEST_PATH = 4000
 # For each file that may be stored, this many that are not may be looked at.
 _LOOKS_PER_FILE = 4
 _MOST_LEFT_OUT = 10_000
-
-
-class Folder(NamedTuple):
-    """A folder, with what holds for its entries."""
-
-    path: str
-    # The path under which it is stored, and that path's stored form.
-    known_as: str
-    stored: str
-    rule: Rule
-    base: Base
-    checkout: Checkout | None
-    on_tmpfs: bool
-
-
-class Found(NamedTuple):
-    """A path that may differ from what the session has."""
-
-    path: str
-    kind: Kind
-    stat: Stat
-    folder: Folder
-    # The base may hold it: that takes reading both.
-    may_be_base: bool = False
-    # The content of a file that stands in for part of another, and is not in the container.
-    stand_in: bytes | None = None
-
-    @property
-    def times_are_exact(self) -> bool:
-        return _times_are_exact(self.stat, self.folder)
-
-
-class Gone(NamedTuple):
-    """A path of the session or of the base that the container lacks."""
-
-    path: str
-    base: Base
-    in_base: bool
-    # The root that it lay under, if that still exists.
-    root: Root | None
-
-
-@dataclass
-class Scan:
-    """The maps are keyed by stored path."""
-
-    found: dict[str, Found] = field(default_factory=dict)
-    gone: dict[str, Gone] = field(default_factory=dict)
-    skipped: dict[str, Skip] = field(default_factory=dict)
-    # Those of the skipped paths that gave an error.
-    unreadable: set[str] = field(default_factory=set)
-    # Paths that the session has, which are there but no longer wanted.
-    unwanted: set[str] = field(default_factory=set)
-    bases: dict[str, records.Base] = field(default_factory=dict)
-    # Real paths: files to learn credentials from, and paths to look at again shortly.
-    credentials: dict[str, Found] = field(default_factory=dict)
-    again: set[str] = field(default_factory=set)
-    # A folder has become a checkout, which may change the scope.
-    new_checkout: bool = False
 
 
 class Scanner:
@@ -375,7 +314,7 @@ class _Walk:
             self._scan.skipped[stored] = Skip("a pipe, socket or device")
             return
         mark = fingerprint(stat)
-        believed = not self._final or _times_are_exact(stat, folder)
+        believed = not self._final or times_are_exact(stat, folder)
         if stat.links > 1:
             self._scanner.hard_links.setdefault(stat.inode, set()).add(path)
         if believed and self._known.seen.get(stored) == mark:
@@ -527,14 +466,5 @@ class _Walk:
         return True
 
 
-def _times_are_exact(stat: Stat, folder: Folder) -> bool:
-    """Whether every change shows in the stat. A write through a memory map on a tmpfs moves no time."""
-    return S_ISDIR(stat.mode) or (stat.ctime_ns != 0 and not folder.on_tmpfs)
-
-
 def _join(folder: str, name: str) -> str:
     return f"{folder.rstrip('/')}/{name}"
-
-
-def unreadable(error: OSError) -> Skip:
-    return Skip(f"it could not be read: {error.strerror or 'unknown cause'}", lost=True)

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from agentstated.agents.base import Agent
 from agentstated.agents.sessions import SessionPaths
 from agentstated.archive.state import State
-from agentstated.capture import scope
 from agentstated.capture.context import ContainerContext
-from agentstated.capture.scope import Scope, Surroundings
+from agentstated.capture.scan import scope
+from agentstated.capture.scan.scope import Scope, Surroundings
 from agentstated.errors import DamagedError
 from agentstated.git.checkout import Checkout
 from agentstated.paths import parents

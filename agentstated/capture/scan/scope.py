@@ -9,9 +9,9 @@ from typing import Literal, NamedTuple, Protocol
 
 from agentstated.agents.sessions import SessionPaths
 from agentstated.archive.records import Kind
-from agentstated.capture import exclusions
 from agentstated.capture.attribution import Role
-from agentstated.capture.globs import Globs
+from agentstated.capture.scan import exclusions
+from agentstated.capture.scan.globs import Globs
 from agentstated.paths import parents, under, within
 from agentstated.redact.credential_files import (
     CREDENTIAL_FILE,

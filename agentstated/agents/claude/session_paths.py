@@ -24,7 +24,7 @@ _SMALL_FILE = 1 << 20
 _MOST_POINTERS = 1_000
 
 
-class SessionFiles:
+class PathFinder:
     def __init__(self, access: Access, session: str, location: Location, stat: Stat) -> None:
         self._fs, self._container, self._session = access.filesystem, access.container, session
         self.location, self.stat = location, stat

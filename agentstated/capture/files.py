@@ -9,14 +9,15 @@ from stat import S_ISDIR, S_ISREG
 
 from agentstated.agents.base import Agent
 from agentstated.archive.records import CONVERSATION, Skip
-from agentstated.capture.changes import Circumstances, Departure, Difference, difference
 from agentstated.capture.checkpointer import Checkpointer
 from agentstated.capture.context import ContainerContext, Pass
 from agentstated.capture.queue import LONGEST_DEFERRAL, Change, ChangeQueue, bulky
 from agentstated.capture.reader import Reader, pushed_version
-from agentstated.capture.scanner import Found, Scan, Scanner
+from agentstated.capture.scan.changes import Circumstances, Departure, Difference, difference
+from agentstated.capture.scan.findings import Found, Scan
+from agentstated.capture.scan.scanner import Scanner
+from agentstated.capture.scan.scope import Scope
 from agentstated.capture.scheduler import Pace
-from agentstated.capture.scope import Scope
 from agentstated.errors import DamagedError
 from agentstated.fs.base import File
 
