@@ -11,7 +11,7 @@ from dataclasses import replace
 import pytest
 
 from tests.differential.player import Player
-from tests.differential.scenario import COVERING_SEEDS, PLACES, TURNS, WAYS, generate
+from tests.differential.scenario import COVERING_SEEDS, PLACES, TURNS, WAYS, Scenario, Turn, generate
 from tests.rig.scene import soak_size
 from tests.rig.tools import require_root
 
@@ -70,3 +70,18 @@ def test_the_ordinary_run_has_every_place_with_every_way_and_timing():
         ("tmpfs", "sync stopped", "watched"),
         ("tmpfs", "sync stopped", "immediate"),
     }
+
+
+@pytest.mark.parametrize(
+    ("place", "work"),
+    [
+        pytest.param("volume", "ln -s ../outside up", id="a symlink that leads out of a mount"),
+        pytest.param("image", "ln two.py node_modules/y", id="a hard link into a dependency folder"),
+    ],
+)
+def test_what_a_soak_found(busybox, place, work):
+    require_root()
+    turns = [
+        Turn("sync stopped", "immediate", "exec", False, False, (step, (), ())) for step in ((work,), ())
+    ]
+    assert failure_of(Scenario(place, "clone", tuple(turns))) is None

@@ -68,13 +68,15 @@ class ArchiveFilesystem(Filesystem):
         self._stats: dict[str, Stat | None] = {}
         self._listings: dict[str, dict[str, Stat]] = {}
         self._targets: dict[str, str] = {}
+        # By each name of a file that has several: its size, a stand-in for its inode, and how many names.
+        self._hard_links: dict[str, tuple[int, int, int]] = {}
         self._contents: dict[str, bytes] = {}
         self._room, self._batches = CACHE_BYTES, Batches(CACHE_BYTES)
         self._changes: dict[str, int] | None = None
 
     def forget(self) -> None:
         self._archive.rest()
-        self._stats, self._listings, self._targets = {}, {}, {}
+        self._stats, self._listings, self._targets, self._hard_links = {}, {}, {}, {}
         self._batches, self._changes = Batches(CACHE_BYTES), None
         self._forget_contents()
 
@@ -214,7 +216,7 @@ class ArchiveFilesystem(Filesystem):
             if path == "/" or ((outer := self._lookup(parent)) and stat.S_ISDIR(outer.mode)):
                 raise
             found = None
-        self._stats[path] = found
+        found = self._stats[path] = found and self._with_links(path, found)
         return found
 
     def _hidden(self, path: str) -> bool:
@@ -267,7 +269,7 @@ class ArchiveFilesystem(Filesystem):
                     self._batches.saw(parent, member.size)
                     if parent not in listings:
                         continue
-                found = self._stat_of(member)
+                found = self._with_links(path, self._stat_of(member))
                 if path != top:
                     listings[parent][name] = self._stats[path] = found
                 if member.isdir() and (path == top or name not in skip) and not self.on_tmpfs(path):
@@ -283,13 +285,22 @@ class ArchiveFilesystem(Filesystem):
     def _link(self, listings: dict[str, dict[str, Stat]], first: str, others: list[str]) -> None:
         """A tar has no inodes, and gives only the first name of a file its size."""
         folder, name = split(first)
+        if first in self._hard_links:
+            return
         if found := listings.get(folder, {}).get(name) or self._archive.head(first):
             inode = int.from_bytes(blake3(os.fsencode(first)).digest(7)) | 1 << 56
             for path in (first, *others):
+                # A name in a skipped folder may be listed later, from a tar that lacks the other names.
+                self._hard_links[path] = found.size, inode, 1 + len(others)
                 folder, name = split(path)
                 if entry := listings.get(folder, {}).get(name):
-                    linked = entry._replace(size=found.size, inode=inode, links=1 + len(others))
-                    listings[folder][name] = self._stats[path] = linked
+                    listings[folder][name] = self._stats[path] = self._with_links(path, entry)
+
+    def _with_links(self, path: str, found: Stat) -> Stat:
+        if path not in self._hard_links:
+            return found
+        size, inode, links = self._hard_links[path]
+        return found._replace(size=size, inode=inode, links=links)
 
     def _stat_of(self, member: tarfile.TarInfo) -> Stat:
         uid, gid = self._api.container_ids(member.uid, member.gid)

@@ -13,6 +13,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from posixpath import normpath
 from typing import IO, Protocol
 
 from msgspec.structs import replace
@@ -20,6 +21,7 @@ from msgspec.structs import replace
 from agentstated.fs.base import Stat, Write
 from agentstated.fs.symlinks import follow, join, split
 from agentstated.fs.write_steps import PARENT_MODE, TEMPORARY_PREFIX, ContentError, cause, pieces, safe_mode
+from agentstated.paths import within
 from agentstated.runtimes.container import Container
 
 TYPES = {"file": tarfile.REGTYPE, "dir": tarfile.DIRTYPE, "link": tarfile.SYMTYPE}
@@ -144,6 +146,9 @@ class TarWriter:
             base = ""
         elif (own := self._container.mount_of(path)) and own.path == path and step.type == "dir":
             base = path
+        elif step.type == "link" and not within(normpath(f"{split(path)[0]}/{step.target}"), base):
+            # Docker refuses a whole upload for one relative symlink that leads out of that folder.
+            base = "/"
         if base not in self._archives:
             self._archives[base] = self._files.enter_context(tempfile.TemporaryFile()), []  # noqa: SIM115
         archive, paths = self._archives[base]
