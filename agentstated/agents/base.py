@@ -19,6 +19,8 @@ class Agent(Protocol):
     # As `ls` shows it, and as people call it.
     name: str
     title: str
+    # What `redact` puts in place of a signed span, padded with spaces.
+    unsigned_stand_in: bytes
     # As a checkpoint's `provenance.agent` has it. Empty for the format's default agent.
     stored_name: str
 

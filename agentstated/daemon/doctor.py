@@ -17,6 +17,7 @@ from agentstated.archive.codec import Codec
 from agentstated.daemon import control
 from agentstated.daemon.status import ContainerStatus, Status, StatusRequest
 from agentstated.errors import EngineError, Error, Exit, NotFoundError, RemovedError, StoreError
+from agentstated.redact.key_check import check_seals
 from agentstated.settings import Settings
 from agentstated.stores.factory import open_store
 from agentstated.stores.store import Store
@@ -55,6 +56,11 @@ def of_store(settings: Settings) -> Iterator[Check]:
         yield _round_trip(open_store(settings))
     except Error as error:
         yield _failed("store", error)
+        return
+    try:
+        yield Check("seals", *check_seals(settings))
+    except Error as error:
+        yield _failed("seals", error)
 
 
 def of_host(settings: Settings) -> Iterator[Check]:

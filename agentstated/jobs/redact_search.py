@@ -19,8 +19,6 @@ from agentstated.redact.masker import Masker, Style, merge
 from agentstated.redact.unsealer import Unsealer
 from agentstated.saver import encoded, sqlite
 
-# What a signed block becomes. JSON allows the spaces that pad it.
-_STAND_IN = b'{"type":"text","text":"[redacted]"}'
 _STEP = 4 << 20
 _SHORTEST_SPREAD = 8
 
@@ -153,7 +151,7 @@ class Search:
             line, end = data.rfind(b"\n", 0, first) + 1, data.find(b"\n", first)
             for block, block_end in agent.signed_spans(data[line : end if end >= 0 else len(data)]):
                 if line + block_end > first >= line + block:
-                    found.append((line + block, _STAND_IN.ljust(block_end - block), name))
+                    found.append((line + block, agent.unsigned_stand_in.ljust(block_end - block), name))
         return found
 
 

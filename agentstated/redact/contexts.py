@@ -25,7 +25,10 @@ _SPACE = rb"(?:[ \t]|\\{1,4}t)"
 # With the number that a tool puts before the next line.
 _BREAK = rb"(?:(?:\\{1,4}r|\r)?(?:\\{1,4}n|\n)(?:[ ]{0,8}[0-9]{1,6}(?:\\{1,4}t|\t|\xe2\x86\x92|[:-]))?[+>]?)"
 # Printable ASCII, up to a quote or an escape.
-_VALUE = rb"(?:[!#-&(-\[\]-_a-~]|\\{1,4}/){6,4096}+"
+_VALUE = rb"(?:[!#-&(-\[\]-_a-~]|\\{1,4}/){6,128}+"
+# What is left of a longer one. It is matched only once the start has been judged a secret.
+_REST = re.compile(rb"(?:[\w+/=.~%:-]++|\\{1,4}/)*+")
+_LONG, _LONGEST = 128, 8192
 _PARTS = {
     b"QUOTE": _QUOTE,
     b"SPACE": _SPACE,
@@ -50,6 +53,8 @@ _ASSIGNMENT = rb"""(?x)
 _USER_INFO = rb"""(?x) :(?:\\{0,4}/){2} (?P<user>[\w.%+@-]{0,100}?)
     (?: :(?![0-9]+,) (?P<value>[!#-&(-.0-\[\]-~]{4,200}) )? @[\w\[]
 """
+# It ends at the next such header, so that no stretch is gone through twice.
+_COOKIES = rb"(?i)cookie(?:QUOTE?:| ) ?QUOTE?(?P<all>(?:(?!cookie[: ])[ !#-&(-\[\]-~]){20,4096}+)"
 _NAME_START = re.compile(rb"(?:(?<=\\[nrt])|(?<![\w.\\-]))[\w.-]*+\Z")
 _WORD_BEFORE = re.compile(rb"(?i)(?:api|access|secret|private|license) \Z")
 # What follows a value that is not in quotes, and is not part of it.
@@ -114,7 +119,12 @@ def _assignment(data: bytes, start: int) -> Iterator[Span]:
     if loose and (kind == "key" or _VERB.fullmatch(name) or not _ends_in_secret(name)):
         return
     if _is_secret(value[:JUDGED], kind, quoted, loose):
-        yield match.start("value"), match.start("value") + len(value), ASSIGNED
+        yield _span(data, match.start("value"), len(value), ASSIGNED)
+
+
+def _span(data: bytes, start: int, length: int, name: str) -> Span:
+    rest = _REST.match(data, start + length, start + _LONGEST) if length >= _LONG else None
+    return start, rest.end() if rest else start + length, name
 
 
 @lru_cache(4096)
@@ -168,7 +178,7 @@ def _following(pattern: bytes, kind: NameKind, name: str) -> Rule:
 
     def rule(data: bytes, start: int) -> Iterator[Span]:
         if (match := _compiled(pattern).match(data, start)) and _is_secret(match["value"][:JUDGED], kind):
-            yield *match.span("value"), name
+            yield _span(data, match.start("value"), len(match["value"]), name)
 
     return rule
 
@@ -191,16 +201,14 @@ def _go_dsn(data: bytes, start: int) -> Iterator[Span]:
 
 
 def _cookies(data: bytes, start: int) -> Iterator[Span]:
-    if header := _compiled(rb"(?i)cookie(?:QUOTE?:| ) ?QUOTE?(?P<all>[ !#-&(-\[\]-~]{20,4096}+)").match(
-        data, start
-    ):
+    if header := _compiled(_COOKIES).match(data, start):
         for cookie in _compiled(rb"(?<=[^=; ]=)[^; ]{16,}+").finditer(data, *header.span("all")):
             if is_random(cookie[0][:JUDGED], sure=True):
                 yield *cookie.span(), HEADER
 
 
 _SCHEME = _following(
-    rb"(?i:bearer|basic|token|apikey|ssws) {1,4}(?P<value>[\w.~+/-]{12,4096}+=*)", "secret", HEADER
+    rb"(?i:bearer|basic|token|apikey|ssws) {1,4}(?P<value>[\w.~+/-]{12,128}+={0,2})", "secret", HEADER
 )
 _ARGUMENTS = rb"""(?:[ !#-%'-:<-\[\]-{]|QUOTE|\\{1,4}BREAK){0,300}?"""
 _SHORT_FLAG = _following(

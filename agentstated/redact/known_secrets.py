@@ -10,6 +10,8 @@ from agentstated.redact.masker import Masker
 _LONGEST_NAME = 64
 # A longer value is learned in parts, as a file is read with a margin of the longest one's length.
 _LONGEST = 16 << 10
+#: A container could make up secrets without end. Past either limit, nothing more of it is stored.
+MOST_SECRETS, MOST_BYTES = 250_000, 32 << 20
 _MOST_REMEMBERED = 200_000
 # Up to this many values share one index, so that a usual container costs one pass over its bytes.
 _ONE_INDEX = 128
@@ -21,6 +23,9 @@ class KnownSecrets:
         self.always = set(always)
         # Grows with each new secret.
         self.generation = 0
+        # A secret had to be refused, so masking can no longer be trusted.
+        self.overflowed = False
+        self._size = 0
         self._names: dict[bytes, str] = {}
         self._unindexed: dict[bytes, str] = {}
         self._indexes: list[KnownValues] = []
@@ -68,9 +73,11 @@ class KnownSecrets:
             for start in range(0, len(value), _LONGEST):
                 part = value[min(start, max(0, len(value) - _LONGEST)) :][:_LONGEST]
                 known = self._names.get(part)
-                if known is None or (name.startswith(LOGIN) and not known.startswith(LOGIN)):
+                if known is None and (len(self._names) >= MOST_SECRETS or self._size >= MOST_BYTES):
+                    self.overflowed = True
+                elif known is None or (name.startswith(LOGIN) and not known.startswith(LOGIN)):
                     self._names[part] = self._unindexed[part] = name
-                    self.generation += 1
+                    self.generation, self._size = self.generation + 1, self._size + len(part)
 
     def _learn_expected(self, variables: Iterable[tuple[str, str]]) -> None:
         for name, text in variables if self._expected else ():

@@ -76,6 +76,8 @@ class FileSaver:
         fs: Filesystem | None = None,
     ) -> Saving:
         """With `fs`, a SQLite database is read through a snapshot. Without, `file` is taken as it is."""
+        if self._sealer.secrets.overflowed:
+            return Skip("the container holds more secrets than can be masked", lost=True)
         style, stat = self._agent.style(source.path, source.kind), file.stat
         # A log's start is not read again with each append. Nor is it a key or a database.
         is_log = grown and previous is not None and previous.size > TAILED and style != "plain"

@@ -14,8 +14,8 @@ def doctor(cli, *args, **env):
 
 def test_the_store_is_really_written_and_only_a_denied_delete_is_forgiven(cli, wire, s3):
     cli.env |= wire.env | {"DOCKER_HOST": f"unix://{cli.folder}/absent.sock"}
-    assert cli.ok("doctor", "--store-only").count("ok ") == 2
-    assert [request.method for request in wire.requests] == ["PUT", "GET", "GET", "POST"]
+    assert cli.ok("doctor", "--store-only").count("ok ") == 3
+    assert [request.method for request in wire.requests] == ["PUT", "GET", "GET", "POST", "GET"]
     assert s3.keys() == []
     code, found = doctor(cli)
     assert (code, "set DOCKER_HOST" in found["engine"]) == (6, True)

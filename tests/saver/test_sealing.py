@@ -23,6 +23,8 @@ from agentstated.archive.state import State
 from agentstated.archive.writer import Writer
 from agentstated.errors import UsageError
 from agentstated.fs.local import LocalFilesystem
+from agentstated.redact import known_secrets
+from agentstated.redact.key_check import check_seals
 from agentstated.redact.keyring import Keyring
 from agentstated.redact.known_secrets import KnownSecrets
 from agentstated.redact.unsealer import Unsealer
@@ -45,7 +47,7 @@ class Turn:
             "secrets.key_file": str(folder / f"{key}.key"),
             **settings,
         }
-        settings = config.load(overrides=overrides)
+        self.settings = settings = config.load(overrides=overrides)
         self.root = Path(folder, os.urandom(4).hex())
         (self.root / "work").mkdir(parents=True)
         self.fs, self.keyring = LocalFilesystem.of_folder(str(self.root)), Keyring.from_settings(settings)
@@ -255,6 +257,15 @@ def test_the_check_of_a_secret_differs_by_key_and_by_workspace(turn):
     assert len(checks) == 4 and turn("a").keyring.check("x", b"1234") in checks
 
 
+def test_doctor_says_how_to_share_a_key_that_this_host_lacks(first, turn, tmp_path):
+    first.save({"a": SECRET})
+    assert check_seals(turn("a").settings)[0] == "ok"
+    result, advice = check_seals(turn("b").settings)
+    assert result == "warning" and str(tmp_path / "b.key") in advice
+    (tmp_path / "b.key").write_text((tmp_path / "a.key").read_text())
+    assert restored(turn, "a", key="b") == SECRET
+
+
 def test_a_key_file_that_cannot_be_made_costs_only_the_masked_bytes(turn, tmp_path):
     (tmp_path / "file").touch()
     stuck = turn("file/key", env={"API_TOKEN": SECRET})
@@ -269,6 +280,13 @@ def test_secrets_past_the_limit_are_still_masked(first, turn, monkeypatch):
     first.save({"a": f"{SECRET} " * 3})
     assert first.stored("a") == f"{MASK} ".encode() * 3
     assert turn().restore() == {hidden.TOO_MANY}
+
+
+def test_nothing_is_stored_once_a_secret_could_not_be_learned(first, monkeypatch):
+    monkeypatch.setattr(known_secrets, "MOST_SECRETS", 2)
+    first.secrets.learn({b"one-too-many-77": "THIRD"})
+    changes = first.save({"a": "one-too-many-77"})
+    assert changes.skipped["work/a"].lost and not changes.files
 
 
 def test_a_tracked_private_key_is_sealed_and_what_was_pushed_is_no_secret(first, turn):

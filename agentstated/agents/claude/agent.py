@@ -17,6 +17,7 @@ from agentstated.runtimes.access import Access
 class ClaudeCode:
     name = "claude-code"
     title = "Claude Code"
+    unsigned_stand_in = b'{"type":"text","text":"[redacted]"}'
     stored_name = ""
 
     def finder(
