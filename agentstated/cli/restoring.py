@@ -16,7 +16,7 @@ from agentstated.cli import terminal
 from agentstated.errors import Exit, RefusedError
 from agentstated.fs.base import Filesystem
 from agentstated.fs.local import LocalFilesystem
-from agentstated.restore.report import LISTED, partial_line, report_lines
+from agentstated.restore.report import LISTED, report_lines
 from agentstated.restore.restorer import Image, RestoreOptions, RestoreReport
 from agentstated.runtimes.container import Container
 from agentstated.runtimes.folder import folder_container
@@ -79,6 +79,7 @@ def print_report(report: RestoreReport, args: Namespace, container: Container, h
     """Returns the exit code. `heading` says what was done, and is followed by the session's id."""
     resume = _resume_command(report, container, here=args.here) if report.resumable else None
     undo = _undo_command(report, args) if report.saved_branch else None
+    differences = report_lines(report, limit=None if args.dry_run else LISTED)
     if args.json:
         terminal.print_json(
             msgspec.structs.asdict(report) | {"partial": report.partial, "resume": resume, "undo": undo}
@@ -94,7 +95,7 @@ def print_report(report: RestoreReport, args: Namespace, container: Container, h
             f"{len(report.written):,} written ({format_size(report.size)}), "
             f"{len(report.deleted):,} deleted, {report.unchanged:,} already there."
         )
-        lines += report_lines(report, limit=None if args.dry_run else LISTED)
+        lines += differences
         if report.conflicts and not args.force:
             lines.append("--force saves conflicting files, and then replaces them.")
         if undo:
@@ -103,8 +104,10 @@ def print_report(report: RestoreReport, args: Namespace, container: Container, h
             lines.append(f"To resume: {resume}")
         for line in lines:
             print(terminal.safe(line))
-    if report.partial:
-        terminal.warn(partial_line(report))
+    # Whoever sends the output elsewhere must still hear of them.
+    if args.json or not os.path.sameopenfile(1, 2):
+        for line in differences:
+            terminal.warn(line)
     return Exit.PARTIAL if report.partial else Exit.OK
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from agentstated.archive.layout import Layout
-from agentstated.paths import parents, within
+from agentstated.paths import absolute, parents, within
 from agentstated.restore.options import RestoreOptions
 from agentstated.restore.target import TargetItem, TargetScan
 from agentstated.runtimes.container import Container
@@ -45,7 +45,7 @@ def outside(
     The session came from a container, which chose its paths and links. The user's own links to these
     places are followed, so the session may never put a link there.
     """
-    roots = {scan.real(path) for path in (checkout, *own_paths)}
+    roots = {scan.real(path) for path in (checkout, *own_paths) if absolute(path) == path}
     own_links = {scan.look(path)[0] for path in own_paths} | {
         p for root in roots for p in parents(f"{root}/")
     }

@@ -36,12 +36,8 @@ def report_lines(report: RestoreReport, *, limit: int | None = LISTED, unasked: 
         lines.append(f"{session} has forked: this is branch {report.branch}, and --branch gives {others}")
     lines += [*_listed(causes, limit), *report.notes]
     if report.partial:
-        lines.append(partial_line(report))
+        lines.append(f"{session} {'would be' if report.dry_run else 'was'} restored only in part")
     return lines
-
-
-def partial_line(report: RestoreReport) -> str:
-    return f"session {report.session} {'would be' if report.dry_run else 'was'} restored only in part"
 
 
 def _listed(causes: Mapping[str, Mapping[str, str]], limit: int | None) -> Iterator[str]:

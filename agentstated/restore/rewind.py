@@ -16,6 +16,7 @@ from agentstated.restore.plan import Plan, Verdict, is_folder
 from agentstated.restore.restorer import Image, Restore
 from agentstated.restore.target import TargetItem, is_working_path
 from agentstated.restore.undo import is_git_ref
+from agentstated.restore.versions import leads_to
 from agentstated.restore.writes import Progress
 from agentstated.runtimes.container import Container
 from agentstated.saver.file_saver import same_version
@@ -49,12 +50,13 @@ def rewind(
     if timeline is None or timeline.state.point != job.head:
         timeline = Timeline(session, session.state(job.head))
     then, head = job.state, job.revealed(timeline.state)
-    # An earlier restore or rewind may have left the target at another checkpoint than the head.
-    others = [head]
-    if (seen := job.last_seen()) and seen.id != job.head.id:
-        others.insert(0, job.revealed(session.state(seen)))
-
-    idle = _changed_while_idle(timeline, then, head)
+    others, idle = [head], _changed_while_idle(timeline, then, head)
+    # An earlier restore or rewind may have left the target elsewhere, or on another branch.
+    if (point := job.last_seen() or session.at(None)).id != job.head.id:
+        state = session.state(point)
+        others.append(job.revealed(state))
+        if not leads_to(session, point, job.head):
+            idle |= _changed_while_idle(Timeline(session, state), then, others[-1])
     job.undo(others, overrules_git=True, omit={path for path in idle if "/.git/" not in path})
     items = job.find_items()
     _judge_lost_commits(job, items, others, forced=options.force)

@@ -179,10 +179,11 @@ def test_a_move_takes_the_slug_and_links_along_and_leaves_no_shadow(stored, rest
 def test_what_the_session_lacks_is_said(cli, stored, root):
     skipped = {"work/.env": Skip("credential file"), "work/\x1b[2J": Skip("too large", lost=True)}
     stored.commit({stored.transcript: b"{}\n"}, Summary(gaps={"abc": "it vanished"}), skipped=skipped)
-    printed = cli.ok("restore", stored.id[:4], "--to", root)
+    done = cli("restore", stored.id[:4], "--to", root, check=True)
+    printed = done.stdout
     for text in ("INCOMPLETE", "it vanished", "/workspaces/demo/.env: credential file", "too large"):
-        assert text in printed
-    assert "\x1b" not in printed
+        assert text in printed and text in done.stderr
+    assert "\x1b" not in printed + done.stderr
     assert printed.splitlines()[-1].endswith(f"claude --resume {stored.id}")
 
 

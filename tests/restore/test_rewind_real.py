@@ -11,8 +11,8 @@ from tests.rig.waiting import until
 
 WORK = "/workspaces/demo"
 GIT = "git -c user.name=A -c user.email=a@example.com"
-VIEW = f"""cd {WORK}; find . -path ./.git -prune -o -print | sort | xargs stat -c '%n %a %F'
-find . -path ./.git -prune -o -type f -print | sort | xargs -r md5sum
+VIEW = f"""cd {WORK}; find . -name mine -o -path ./.git -prune -o -print | sort | xargs stat -c '%n %a %F'
+find . -name mine -o -path ./.git -prune -o -type f -print | sort | xargs -r md5sum
 git --no-optional-locks status -sb; git log --all --format='%H %s %D'; git stash list"""
 PAUSE = 0.5
 
@@ -37,7 +37,7 @@ def test_a_rewind_to_each_call_is_exact_and_a_fork_resumes(cli, daemon, containe
     daemon()
     box, views = containers.run(*model.docker_args), []
     box.sh(f"cd {WORK}; git init -qb main .; mkdir src; for f in kept doomed src/a; do echo $f > $f; done")
-    box.sh(f"cd {WORK}; git add .; {GIT} commit -qm base")
+    box.sh(f"cd {WORK}; echo mine >> .git/info/exclude; git add .; {GIT} commit -qm base")
 
     def recorded(step):
         def answer(_):
@@ -57,13 +57,14 @@ def test_a_rewind_to_each_call_is_exact_and_a_fork_resumes(cli, daemon, containe
     session = model.ask(box, "WORK", "--allowedTools", "Agent")["session_id"]
     del views[4]
     until(lambda: "Done." in cli("log", session).stdout)
+    box.write(f"{WORK}/mine", "written after the turn")
     ids = [event["call"] for event in cli.json("log", session) if event["kind"] == "tool_call"]
     assert len(ids) == len(views) - 1
     fork = cli.ok("fork", session, "--before", ids[2]).strip()
 
     for call, view in reversed(list(zip(ids, views, strict=False))):
         report = json.loads(cli.ok("rewind", session, box, "--before", call, "--json"))
-        assert (box.sh(VIEW), report["left"]) == (view, {}), call
+        assert (box.sh(VIEW), list(report["left"])) == (view, [f"{WORK}/mine"]), call
     model.ask(box, "AGAIN", "--resume", session)
     assert "WORK" in model.last_conversation() and ids[0] not in model.last_conversation()
 
