@@ -86,7 +86,9 @@ def rewind(
         job.layout.absolute(path): NOT_THE_AGENTS for path in sorted(idle) if "/.git/" not in path
     }
     if transcript:
-        since = max(transcript.mtime_ns, int(timeline.ended * 1e9))
+        # In another place than the session ran in, all files may be newer than it, but not than its restore.
+        ran_here = head.header and head.header.provenance.container == container.short_id
+        since = max(0 if ran_here else transcript.mtime_ns, int(timeline.ended * 1e9))
         report.left |= dict.fromkeys(_unseen_files(job, fs, items, others, since), NOT_THE_AGENTS)
     _add_unstored(job, then, head)
 

@@ -13,7 +13,7 @@ WORK = "/workspaces/demo"
 GIT = "git -c user.name=A -c user.email=a@example.com"
 VIEW = f"""cd {WORK}; find . -name mine -o -path ./.git -prune -o -print | sort | xargs stat -c '%n %a %F'
 find . -name mine -o -path ./.git -prune -o -type f -print | sort | xargs -r md5sum
-git --no-optional-locks status -sb; git log --all --format='%H %s %D'; git stash list"""
+git --no-optional-locks status -sb -- ':!mine'; git log --all --format='%H %s %D'; git stash list"""
 PAUSE = 0.5
 
 
@@ -37,7 +37,7 @@ def test_a_rewind_to_each_call_is_exact_and_a_fork_resumes(cli, daemon, containe
     daemon()
     box, views = containers.run(*model.docker_args), []
     box.sh(f"cd {WORK}; git init -qb main .; mkdir src; for f in kept doomed src/a; do echo $f > $f; done")
-    box.sh(f"cd {WORK}; echo mine >> .git/info/exclude; git add .; {GIT} commit -qm base")
+    box.sh(f"cd {WORK}; git add .; {GIT} commit -qm base")
 
     def recorded(step):
         def answer(_):
