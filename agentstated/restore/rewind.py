@@ -1,6 +1,7 @@
 """Putting a target's conversation and files back to a moment, after saving what they are now."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from math import inf
 from stat import S_ISDIR
 
 from agentstated.agents.registry import is_agent_process
@@ -56,7 +57,13 @@ def rewind(
         state = session.state(point)
         others.append(job.revealed(state))
         if not leads_to(session, point, job.head):
-            idle |= _changed_while_idle(Timeline(session, state), then, others[-1])
+            # Until its first call of its own, that branch's past is this one's.
+            theirs = Timeline(session, state)
+            parted = min(
+                (c.began[0] for c in theirs.calls.values() if c.id not in timeline.calls), default=inf
+            )
+            idle |= _changed_while_idle(timeline, then, others[-1], until=parted)
+            idle |= _changed_while_idle(theirs, then, others[-1])
     job.undo(others, overrules_git=True, omit={path for path in idle if "/.git/" not in path})
     items = job.find_items()
     _judge_lost_commits(job, items, others, forced=options.force)
@@ -115,17 +122,17 @@ def _refuse_if_running(processes: Iterable[Process], folder: str) -> None:
             raise RefusedError(f"the agent is still running there, as process {process.pid}: end it first")
 
 
-def _changed_while_idle(timeline: Timeline, then: State, head: State) -> set[str]:
+def _changed_while_idle(timeline: Timeline, then: State, head: State, until: float = inf) -> set[str]:
     """The stored paths whose last version was written after the moment, between one turn and the next."""
     assert then.header
-    files = {path: entry for path, entry in head.files.items() if entry.kind != "transcript"}
+    files = {path: entry for path, entry in head.files.items() if entry.kind in ("artifact", "memory")}
     later = {
         path: entry.mtime_ns / 1e9
         for path, entry in files.items()
-        if entry.type != "dir" and entry.mtime_ns / 1e9 > then.header.time
+        if entry.type != "dir" and then.header.time < entry.mtime_ns / 1e9 < until
         if not any(_is_same(entry, known.get(path)) for known in (then.files, head.originals))
     }
-    main = head.files.get(head.main)
+    main = timeline.state.files.get(head.main)
     same_clock = (main and abs(main.mtime_ns / 1e9 - timeline.ended) < _SAME_CLOCK) or any(
         timeline.began <= (time := entry.mtime_ns / 1e9) <= timeline.ended and not timeline.was_idle(time)
         for entry in files.values()

@@ -17,6 +17,7 @@ from agentstated.restore.options import RestoreOptions
 from agentstated.restore.rewind import NOT_THE_AGENTS, rewind
 from agentstated.runtimes.folder import folder_container
 from agentstated.spool.overlay import open_archive
+from agentstated.state.ledger import note_restore
 from tests.rig.agents import tree
 
 BASE = {"edited": b"base", "deleted": b"base", "untouched": b"base"}
@@ -246,3 +247,23 @@ def test_forks_have_their_own_ids_and_outlive_their_source(cli, story, stored, t
     assert stored.under(tmp_path / "fork", "work/new/deep/file").read_bytes() == b"new"
     moved = cli.ok("fork", forks[0], "--workspace", "trial").strip()
     assert [row["id"] for row in cli.json("ls", "--workspace", "trial")] == [moved]
+
+
+def test_anothers_file_is_left_by_a_second_rewind_after_capture_has_gone_on_from_the_first(story, stored):
+    story.begin("open")
+    story.capture()
+    middle = stored.writer.state.copy()
+    story.end("open")
+    story.capture()
+    story.change({"mine": b"mine"})
+    stored.begin(middle, clock=lambda: story.now)
+    stored.commit({"work/mine": (b"mine", {"created": True, "mtime_ns": int(story.now * 1e9)})})
+    note_restore(
+        stored.settings,
+        folder_container(story.root, None, "host").id,
+        stored.id,
+        stored.writer.state,
+        stored.layout,
+    )
+    assert list(story.rewind("c1").left) == ["/workspaces/demo/mine"]
+    assert (story.work / "mine").exists()
