@@ -1,6 +1,7 @@
 """The daemon's life: start, signals, health and shutdown."""
 
 import contextlib
+import gc
 import os
 import resource
 import signal
@@ -67,6 +68,8 @@ class Service:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         logs.configure(self._settings.log_level)
         self._take_state_dir()
+        # Later collections then skip the modules' objects, and keep the event thread waiting far less.
+        gc.freeze()
         with Destination(self._settings) as self._destination:
             self._maintenance = Maintenance(self._destination)
             connect = partial(

@@ -57,3 +57,17 @@ def test_the_archive_calls_use_the_containers_own_ids(runtime, containers, engin
             assert files.scan("/tmp/new")["a"][5:7] == (1001, 1002)
             assert access.image().scan("/home")["agent"].uid == 1000
     assert box.start().sh("stat -c '%n %u:%g' /tmp/new/*") == "/tmp/new/a 1001:1002\n"
+
+
+def test_a_stopped_containers_mounts_are_listed_with_what_they_hold(runtime, containers):
+    script = "cd /w; mkdir v/a; echo f > v/a/f; ln v/a/f v/g; echo i > v/inner/i; ln -s v/a link"
+    box = containers.run("--volume=/w/v", "--volume=/w/v/inner", user=0, command=script)
+    assert box.wait() == 0
+    with runtime.attach(runtime.inspect(box.id)) as access:
+        files = access.filesystem
+        files.expect_tree("/w", [])
+        listed = {folder: sorted(files.scan(folder)) for folder in ("/w", "/w/v", "/w/v/inner")}
+        assert listed == {"/w": ["link", "v"], "/w/v": ["a", "g", "inner"], "/w/v/inner": ["i"]}
+        assert (files.stat("/w/v/g").links, files.read("/w/v/g", 9)) == (2, b"f\n")
+        files.forget()
+        assert (files.readlink("/w/link"), files.read("/w/link/f", 9)) == ("v/a", b"f\n")

@@ -32,6 +32,11 @@ def off_limits(path: str) -> bool:
     return any(within(path, folder) for folder in SKIPPED_PATHS) and not within(path, "/dev/shm")
 
 
+def _path_in(top: str, name: str) -> str:
+    """Where a download's member lies. Its name begins with the top's, which Podman omits for a mount."""
+    return normpath(join(top, name.lstrip("/") if top == "/" else name.partition("/")[2]))
+
+
 class FetchedFile(File):
     """Read in windows: `fetch` gives at least the bytes asked for, unless the file ends first."""
 
@@ -65,6 +70,8 @@ class ArchiveFilesystem(Filesystem):
         self._archive = archive or ArchiveApi(api, container.id)
         # Whether its tmpfs mounts hold, or held, files that we would be wrong to call missing.
         self.tmpfs_matters = container.state == "stopped"
+        # A download from Podman shows what these mounts cover, not what they hold.
+        self._uncrossed = {m.path for m in container.mounts if m.type != "tmpfs" and api.is_podman}
         self._stats: dict[str, Stat | None] = {}
         self._listings: dict[str, dict[str, Stat]] = {}
         self._targets: dict[str, str] = {}
@@ -239,7 +246,9 @@ class ArchiveFilesystem(Filesystem):
         if self._hidden(path):
             return None
         self._load_tree(path, ())
-        return dict(self._listings[path]) if path in self._listings else None
+        if path not in self._listings:
+            raise OSError(errno.EIO, "the engine's copy of the folder lacks the folder itself", path)
+        return dict(self._listings[path])
 
     def _list_changes(self, folder: str) -> dict[str, Stat]:
         paths = [path for path, kind in self._changed().items() if kind != DELETED]
@@ -254,17 +263,16 @@ class ArchiveFilesystem(Filesystem):
     def _load_tree(self, top: str, skip: Collection[str]) -> None:
         if self._hidden(top):
             return
-        listings: dict[str, dict[str, Stat]] = {}
-        base = split(top)[0]
+        listings: dict[str, dict[str, Stat]] = {"/": {}} if top == "/" else {}
         # By the first name of each file that has several, the others.
         links: dict[str, list[str]] = {}
         with self._archive.get(top) as tar:
             for count, member in enumerate(tar):
                 if count > MAX_ENTRIES:
                     raise too_many_entries(top)
-                parent, name = split(path := normpath(join(base, member.name.lstrip("/"))))
+                parent, name = split(path := _path_in(top, member.name))
                 if member.islnk():
-                    links.setdefault(join(base, member.linkname), []).append(path)
+                    links.setdefault(_path_in(top, member.linkname), []).append(path)
                 if path != top:
                     self._batches.saw(parent, member.size)
                     if parent not in listings:
@@ -272,6 +280,8 @@ class ArchiveFilesystem(Filesystem):
                 found = self._with_links(path, self._stat_of(member))
                 if path != top:
                     listings[parent][name] = self._stats[path] = found
+                if path != top and path in self._uncrossed:
+                    continue
                 if member.isdir() and (path == top or name not in skip) and not self.on_tmpfs(path):
                     listings[path] = {}
                 elif member.issym():
@@ -280,6 +290,10 @@ class ArchiveFilesystem(Filesystem):
                     self._keep(path, tar, member)
         for first, others in links.items():
             self._link(listings, first, others)
+        for path in self._uncrossed - {top}:
+            parent, name = split(path)
+            if name in listings.get(parent, ()) and (mounted := self._archive.head(path)):
+                listings[parent][name] = self._stats[path] = mounted
         self._listings |= listings
 
     def _link(self, listings: dict[str, dict[str, Stat]], first: str, others: list[str]) -> None:
@@ -323,10 +337,15 @@ class ArchiveFilesystem(Filesystem):
         self._contents = {}
         with suppress(OSError), self._archive.get(folder) as tar:
             for member in tar:
-                if (path := join(split(folder)[0], member.name)) in wanted:
+                if (path := _path_in(folder, member.name)) in wanted:
                     wanted.remove(path)
                     listed = self._stats.get(path)
-                    if member.isreg() and listed and listed[:3] == stat_of(member)[:3]:
+                    if (
+                        member.isreg()
+                        and path not in self._uncrossed
+                        and listed
+                        and listed[:3] == stat_of(member)[:3]
+                    ):
                         self._keep(path, tar, member)
                     if not wanted:
                         break
