@@ -50,7 +50,8 @@ def test_the_archive_calls_use_the_containers_own_ids(runtime, containers, engin
     with runtime.attach(runtime.inspect(box.id)) as access:
         files = access.filesystem
         assert files.write([Write(f"/tmp/new/{name}", "file", 1001, 1002) for name in "ab"]) == []
-        assert files.write([Write("/tmp/new/b", "absent", 0, 0)]) == []
+        assert files.write([Write("/tmp/new/c", "dir", 0, 0)]) == []
+        assert files.write([Write(f"/tmp/new/{name}", "absent", 0, 0) for name in "bc"]) == []
         assert access.image().stat("/tmp/new") is None
         # Podman's downloads give every file to the container's user.
         if not engine.kind.podman:

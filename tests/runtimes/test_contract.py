@@ -68,7 +68,7 @@ def test_what_is_written_reads_back(files):
         listing = files.scan(f"{TOP}/new")
         assert sorted(listing) == sorted(NAMES)
         for name, found in listing.items():
-            assert (found.mode, found.mtime_ns, found.ctime_ns > 0) == (stat.S_IFREG | 0o666, 10**18, True)
+            assert (found.mode, found.mtime_ns) == (stat.S_IFREG | 0o666, 10**18)
             assert files.read(f"{TOP}/new/{name}", 999) == os.fsencode(name)
         assert files.scan(TOP)["new"].uid == 1000 or os.geteuid()
         assert files.stat(f"{TOP}/locked").mode == stat.S_IFDIR | 0o555

@@ -23,6 +23,7 @@ from agentstated.runtimes.container import short_id
 from agentstated.runtimes.docker.client import BROKEN, TIMEOUT, Api, RejectedError
 from agentstated.runtimes.docker.inspect import nanoseconds
 
+STAT_HEADER = "X-Docker-Container-Path-Stat"
 LISTING_TIMEOUT = 20.0
 # From a sign that a container may be ending until Docker can be trusted to know.
 SETTLES_IN = 0.5
@@ -66,8 +67,7 @@ class ArchiveApi:
     def head(self, path: str) -> Stat | None:
         """Without an owner, and with whole seconds, to agree with a tar."""
         try:
-            with self._request("HEAD", path) as response:
-                found = json.loads(base64.b64decode(response.headers["X-Docker-Container-Path-Stat"]))
+            found = self._describe(path)
         except FileNotFoundError:
             return None
         except OSError:
@@ -79,6 +79,14 @@ class ArchiveApi:
         mode = kind | bits & 0o777 | sum(flag for bit, flag in GO_BITS.items() if bits >> bit & 1)
         size = 0 if kind == stat.S_IFDIR else found["size"]
         return Stat(mode, size, nanoseconds(found["mtime"]) // 10**9 * 10**9, 0, 0, 0, 0)
+
+    def link_end(self, path: str) -> str:
+        """Where a symlink leads in the end, which need not be its text."""
+        return str(self._describe(path)["linkTarget"])
+
+    def _describe(self, path: str) -> Any:
+        with self._request("HEAD", path) as response:
+            return json.loads(base64.b64decode(response.headers[STAT_HEADER]))
 
     @contextmanager
     def get(self, path: str, seconds: float = LISTING_TIMEOUT) -> Iterator[tarfile.TarFile]:
@@ -153,9 +161,12 @@ class ArchiveApi:
                 if tar.next() and tar.next():
                     raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), path)
         parent, name = split(path)
-        member = tarfile.TarInfo(name)
-        member.type, member.linkname = tarfile.LNKTYPE, name
-        archive = io.BytesIO(member.tobuf(tarfile.GNU_FORMAT) + bytes(2 * tarfile.BLOCKSIZE))
+        link = tarfile.TarInfo(name)
+        link.type, link.linkname = tarfile.LNKTYPE, name
+        # Podman clears a folder only for a file.
+        members = (tarfile.TarInfo(name), link) if is_folder else (link,)
+        headers = b"".join(member.tobuf(tarfile.GNU_FORMAT) for member in members)
+        archive = io.BytesIO(headers + bytes(2 * tarfile.BLOCKSIZE))
         with suppress(OSError), self._request("PUT", parent, archive, over_folder=is_folder):
             pass
         if self.head(path):
@@ -180,7 +191,9 @@ class ArchiveApi:
                 ) as response,
             ):
                 try:
-                    response.raise_for_status()
+                    # Podman describes a dangling symlink, but with the status of a missing file.
+                    if not (method == "HEAD" and STAT_HEADER in response.headers):
+                        response.raise_for_status()
                 except HTTPError as error:
                     create_api_error_from_http_exception(error)
                 yield response

@@ -327,6 +327,14 @@ class ArchiveFilesystem(Filesystem):
 
     def _read_link(self, path: str) -> str:
         self._hidden(path)
+        if self._api.is_podman:
+            # Podman follows a symlink that is asked for by name, but not one inside a folder.
+            if (folder := split(path)[0]) == "/":
+                return self._archive.link_end(path)
+            self._load_tree(folder, ())
+            if path not in self._targets:
+                raise OSError(errno.EINVAL, "not a symbolic link", path)
+            return self._targets[path]
         with self._archive.get(path) as tar:
             if (member := tar.next()) is None or not member.issym():
                 raise OSError(errno.EINVAL, "not a symbolic link", path)
