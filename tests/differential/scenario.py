@@ -67,6 +67,9 @@ def generate(seed):
     random, place = Random(seed), PLACES[seed % len(PLACES)]
     repository = "clone" if place == "bind" else random.choice(["clone", "clone", "clone", "init", "none"])
     ways = [(way, timing) for way in WAYS for timing in WAYS[way] if _possible(place, way, timing)]
+    if seed >= COVERING_SEEDS:
+        # Direct access is the default, and its turns cost a third of those through the Docker API.
+        ways += [pair for pair in ways if pair[0] == "direct"]
     Random(f"{place} {seed // COVERING_SEEDS}").shuffle(ways)
     start = seed % COVERING_SEEDS // len(PLACES) * TURNS
     ways = [*(ways * 2)[start : start + TURNS], random.choice(ways)]
