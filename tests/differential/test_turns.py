@@ -76,6 +76,8 @@ def test_the_ordinary_run_has_every_place_with_every_way_and_timing():
     ("place", "work"),
     [
         pytest.param("volume", "ln -s ../outside up", id="a symlink that leads out of a mount"),
+        pytest.param("image", "git checkout -q HEAD~", id="a commit without the image's node_modules"),
+        pytest.param("bind", "git checkout -q HEAD~", id="a commit without the clone's node_modules"),
         pytest.param("image", "ln two.py node_modules/y", id="a hard link into a dependency folder"),
     ],
 )

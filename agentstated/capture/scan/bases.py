@@ -53,6 +53,10 @@ class Base:
         """If it holds a file but for a small part: that part, as files that the container does not have."""
         return {}
 
+    def tracks(self, path: str) -> bool:
+        """Whether git tracks the path, or something under it, in the base. It may have stopped since."""
+        return False
+
     def is_untouched(self, path: str, stat: Stat) -> bool:
         """Whether the file is known to be as the session found it, even if it has to be stored."""
         return bool(self.holds(path, stat))
@@ -80,6 +84,7 @@ class ImageBase(Base):
         self._fs, self._image = fs, image
         # A walk asks about one folder's files in a row.
         self._listed: tuple[str, Mapping[str, Stat]] = "", {}
+        self._tracked: dict[str, bool] = {}
 
     def children(self, folder: str, entries: Mapping[str, Stat] | None = None) -> Mapping[str, bool]:
         found = self._ask(lambda image: image.scan(folder) if image.resolve(folder) == folder else None) or {}
@@ -101,6 +106,15 @@ class ImageBase(Base):
             return True
         # Equal bytes do not show that hard links are as they were.
         return None if stat.size == old.size and stat.links == old.links == 1 else False
+
+    def tracks(self, path: str) -> bool:
+        def in_index(image: Filesystem) -> bool:
+            checkout = Checkout.find(image, posixpath.dirname(path))
+            return bool(checkout and checkout.tracks(path))
+
+        if path not in self._tracked:
+            self._tracked[path] = bool(self._ask(in_index))
+        return self._tracked[path]
 
     def matches(self, path: str, stat: Stat) -> bool:
         assert self._image
@@ -259,6 +273,9 @@ class GitBase(Base):
 
     def stand_ins(self, path: str) -> Mapping[str, bytes]:
         return self._checkout.loose_copies(path)
+
+    def tracks(self, path: str) -> bool:
+        return bool(self._snapshot and self._snapshot.entry(path))
 
     def is_untouched(self, path: str, stat: Stat) -> bool:
         if self._snapshot and self._snapshot.entry(path):

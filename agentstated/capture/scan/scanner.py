@@ -390,7 +390,12 @@ class _Walk:
             verdict = self._scope.judge(folder.path, name, path, rule, is_dir, checkout, False)
             # Only the name of a deleted credential file is stored.
             is_credential = isinstance(verdict, LeftOut) and verdict.reason == credential(path) and not is_dir
-            if verdict is None or (isinstance(verdict, LeftOut) and not (verdict.rule or is_credential)):
+            left_out = verdict is None or (
+                isinstance(verdict, LeftOut) and not (verdict.rule or is_credential)
+            )
+            excluded = isinstance(verdict, LeftOut) and verdict.reason == EXCLUDED
+            # Checking out another commit takes a path out of the index too. The base would bring it back.
+            if left_out and (excluded or rule.kind != "artifact" or not base.tracks(path)):
                 return
         stack = [(path, known_as, is_dir)]
         while stack and self._budget > 0:
