@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
+from agentstated.agents.events import Line, Transcripts
 from agentstated.agents.sessions import Import, SessionFinder
 from agentstated.agents.steps import Step
 from agentstated.archive.layout import Layout
@@ -67,6 +68,14 @@ class Agent(Protocol):
 
     def steps(self, line: bytes) -> Iterable[Step]:
         """The prompts, replies, tool calls and results in a transcript's line. It never raises."""
+
+    def read_line(self, line: bytes) -> Line:
+        """All that a reader is shown of a transcript's line. It never raises, and needs no other line."""
+
+    def transcripts(
+        self, main: str, stored: Collection[str], first_line: Callable[[str], bytes]
+    ) -> Transcripts:
+        """What a session's transcripts are to its `main` one. Each call of `first_line` costs a request."""
 
     def signed_spans(self, line: bytes) -> Sequence[tuple[int, int]]:
         """The parts of a transcript's line that the model's provider has signed. A mask would void them."""

@@ -29,7 +29,7 @@ class Hint(NamedTuple):
     time: float
     modified: float
     closed: bool
-    # `prune` or `rm` changed or removed the session. That is no write: it says nothing of recency.
+    # `prune`, `rm` or `pin` changed or removed the session. That is no write: it says nothing of recency.
     pruned: bool = False
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from typing import NamedTuple
 
 from agentstated.archive.records import digest
@@ -103,6 +104,12 @@ def writer_of(name: str) -> str | None:
     """The writer with which an object lives and dies. Pins and tombstones have none."""
     match = _OWNED.match(name)
     return match[1] if match else None
+
+
+def pins(listed: Collection[str]) -> list[str]:
+    """Among a session's names, the ids of the pins that no unpin mark cancels."""
+    ids = (name.removeprefix(PINS) for name in listed if name.startswith(PINS))
+    return [pin for pin in ids if UNPINS + pin not in listed]
 
 
 def unique(prefix: str) -> str:

@@ -16,7 +16,7 @@ from itertools import islice
 
 import msgspec
 
-from agentstated.agents.claude.events import Event, EventKind
+from agentstated.agents.events import Event, EventKind
 from agentstated.cli import filters, selection, terminal
 from agentstated.errors import Exit, UsageError
 from agentstated.review.conversation import Conversation
@@ -64,10 +64,10 @@ def run(args: Namespace, settings: Settings) -> int:
 
     chosen = islice(events(), args.limit)
     if args.json and not args.follow:
-        _print_array(chosen)
+        _print_array(chosen, args.full)
     else:
         for event in chosen:
-            print(_json(event) if args.json else _readable(event, full=args.full))
+            print(_json(event, args.full) if args.json else _readable(event, full=args.full))
     sys.stdout.flush()
     if conversation.faults:
         terminal.warn(f"passed over {conversation.faults}")
@@ -81,21 +81,31 @@ def _flush_and_wait(seconds: float) -> None:
     time.sleep(seconds)
 
 
-def _json(event: Event) -> str:
-    return json.dumps(msgspec.structs.asdict(event))
+def _json(event: Event, full: bool) -> str:
+    images = [{"type": image.type, "data": image.data if full else ""} for image in event.images]
+    return json.dumps(msgspec.structs.asdict(event) | {"images": images})
 
 
-def _print_array(events: Iterable[Event]) -> None:
+def _print_array(events: Iterable[Event], full: bool) -> None:
     separator = "["
     for event in events:
-        print(separator, _json(event), sep="\n", end="")
+        print(separator, _json(event, full), sep="\n", end="")
         separator = ","
     print("[]" if separator == "[" else "\n]")
 
 
+def _label(event: Event) -> str:
+    words = ["task" if event.kind == "prompt" and event.agent else _HEADINGS[event.kind][0]]
+    if event.kind == "tool_call":
+        words += (event.tool, f"#{event.number}" if event.number else event.call)
+    words += (event.subagent, "failed" if event.error else "", "(not sent)" if event.unsent else "")
+    if event.replaces:
+        words.append(f"(rewound: all from @{event.replaces} to here was abandoned)")
+    return " ".join(filter(None, words))
+
+
 def _readable(event: Event, *, full: bool) -> str:
-    label, style = _HEADINGS[event.kind]
-    label = " ".join(filter(None, (label, event.tool, event.subagent, "failed" * event.error)))
+    label, style = _label(event), _HEADINGS[event.kind][1]
     when = time.strftime("%Y-%m-%d %H:%M:%S  ", time.localtime(event.time)) if event.time else ""
     owner = f"  in subagent {event.agent}" if event.agent else ""
     heading = terminal.paint(terminal.safe(label), "red" if event.error else style)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime
 
 from agentstated import config
-from agentstated.agents.claude.events import Event
+from agentstated.agents.events import Event
 from agentstated.archive.content import StoredFile
 from agentstated.archive.session import Session
 from agentstated.archive.state import State

@@ -14,8 +14,9 @@ from agentstated.state.directory import for_store, make_private
 T = TypeVar("T")
 
 # The number changes with the tables or their meaning.
-CATALOG = "catalog-1.sqlite"
-SEARCH = "search-1.sqlite"
+CATALOG = "catalog-2.sqlite"
+SEARCH = "search-2.sqlite"
+_OUTDATED = ("catalog-1.sqlite", "search-1.sqlite")
 _BUSY_SECONDS = 5
 _CANNOT_WRITE = {
     sqlite3.SQLITE_BUSY,
@@ -33,7 +34,12 @@ class UnusableError(Exception):
 
 
 def location(state_dir: str, store_url: str, name: str) -> Path:
-    return for_store(state_dir, "cache", store_url) / name
+    """It deletes the caches of earlier releases, from which nothing would erase a removed session."""
+    folder = for_store(state_dir, "cache", store_url)
+    for outdated in _OUTDATED:
+        with suppress(OSError):
+            discard(folder / outdated)
+    return folder / name
 
 
 def connect(path: Path | None, schema: str) -> sqlite3.Connection:

@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from agentstated.agents.registry import AGENTS
 from agentstated.archive import names
 from agentstated.archive.archive import Archive
 from agentstated.archive.codec import Codec, is_encrypted
@@ -26,6 +27,11 @@ class Row(Struct, frozen=True, kw_only=True):
     id: str
     title: str = ""
     workspace: str = ""
+    agent: str = ""
+    # The name and the id of the container that wrote the head.
+    container: str = ""
+    container_id: str = ""
+    pinned: bool = False
     # When the conversation last grew. None when damage hides it.
     last_activity: datetime | None = None
     size: int = 0
@@ -99,6 +105,9 @@ def read_row(archive: Archive, session_id: str, now: float, *, pending: bool = F
         row,
         title=summary.title,
         workspace=header.provenance.workspace,
+        agent=header.provenance.agent or AGENTS[0].name,
+        container=header.provenance.name,
+        container_id=header.provenance.container,
         size=summary.size,
         files=summary.files,
         state="live" if row.live else "closed" if header.complete else "incomplete",
@@ -119,6 +128,7 @@ def _with_branches(row: Row, session: Session, now: float) -> Row:
         last_activity=moment(session.spoken(active[0].name)) if active else row.last_activity,
         live=any(branch.live(now) for branch in active),
         branches=len(branches),
+        pinned=bool(names.pins(session.objects.marks)),
         workspace_keys=tuple(sorted({key for branch in branches for key in branch.workspaces})),
         version=digest(ascii(seen).encode())[:16],
     )

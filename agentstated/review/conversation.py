@@ -4,13 +4,16 @@ import re
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from itertools import islice, takewhile
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from agentstated.agents.claude.events import Charge, Event, Line, Tokens, subagent_of
+from agentstated.agents.events import Charge, Event, Line, Tokens, Transcripts
+from agentstated.agents.registry import agent_of, is_transcript
+from agentstated.agents.timeline import Timeline
 from agentstated.archive import names
 from agentstated.archive.branches import Branch
 from agentstated.archive.content import StoredFile
@@ -18,14 +21,17 @@ from agentstated.archive.names import Point
 from agentstated.archive.parallel import ahead
 from agentstated.archive.session import Session
 from agentstated.archive.state import State
-from agentstated.errors import UsageError
-from agentstated.review.conversation_lines import Copy, Position, Transcript
+from agentstated.errors import ThinnedError, UsageError
+from agentstated.review.conversation_lines import Copy, Position, Transcript, first_line
+from agentstated.review.prompt_queue import PromptQueue
 
 POLL_SECONDS = 1.0
 # A slice also reads this far back, to know which entries and subagents came just before it.
 _LOOK_BACK = 512 << 10
-# Up to this size it reads all the way back, to find any subagent that was cut off long before.
+# Up to this size it reads all the way back, to find rewinds, and subagents that were cut off long before.
 _READ_WHOLE = 8 << 20
+# Numbering the calls means reading every transcript. Beyond this size, their ids must do.
+_NUMBERED = 32 << 20
 _REMEMBERED = 200_000
 _OPEN_MESSAGES = 10_000
 _MAX_NESTING = 16
@@ -76,7 +82,12 @@ class Conversation:
         self.passed_over: Counter[str] = Counter()
         # By container, why its end may be missing. `follow` keeps it up to date.
         self.gaps = state.header.summary.gaps if state.header else {}
-        self._seen = _Seen()
+        self.agent = agent_of(state)
+        self._seen, self._queue = _Seen(), PromptQueue()
+        # By the entry that each follows, the positions of the prompts. A second one there is a rewind.
+        self._prompts: dict[str, str] = {}
+        # The numbers of the calls, once `follow` has begun.
+        self._later_numbers: dict[str, str] | None = None
         # The subagents whose links a read has met, and those of them that it stepped over.
         self._placed: set[str] = set()
         self._unread: list[str] = []
@@ -118,39 +129,51 @@ class Conversation:
     def usage(self) -> list[ModelUse]:
         """Models and tokens, subagents included, counted once for each message. It reads everything."""
         totals: dict[str, ModelUse] = {}
-        # A message's later lines carry its final count.
-        latest: dict[str, Charge] = {}
-
-        def settle(charge: Charge) -> None:
+        for charge, _ in self.charges():
             use = totals.get(charge.model, ModelUse(charge.model))
             totals[use.model] = ModelUse(use.model, use.messages + 1, use.tokens + charge.tokens)
+        return sorted(totals.values(), key=lambda use: (-use.messages, use.model))
 
+    def charges(self) -> Iterator[tuple[Charge, float | None]]:
+        """Each message's final count, and its time."""
+        latest: dict[str, tuple[Charge, float | None]] = {}
         self.passed_over, seen = Counter(), _Seen()
         for transcript in (self._main, *self._subagents.values()):
+            model = "unknown"
             for _, line in transcript.lines():
+                model = line.model or model
                 if line.fault:
                     self.passed_over[line.fault] += 1
-                if line.charge and not seen.repeats("", line):
-                    latest[line.charge.message] = line.charge
+                if line.charges and not seen.repeats("", line):
+                    for charge in line.charges:
+                        latest[charge.message] = replace(charge, model=charge.model or model), line.time
                     if len(latest) > 2 * _OPEN_MESSAGES:
-                        for message in list(islice(latest, _OPEN_MESSAGES)):
-                            settle(latest.pop(message))
-        for charge in latest.values():
-            settle(charge)
-        return sorted(totals.values(), key=lambda use: (-use.messages, use.model))
+                        yield from map(latest.pop, list(islice(latest, _OPEN_MESSAGES)))
+        yield from latest.values()
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        """It reads everything."""
+        return Timeline(self.session, self.state)
 
     def follow(self, wait: Callable[[float], object] = time.sleep) -> Iterator[Event]:
         """The events that come after this state, as they are stored, until its branch closes."""
         view = self
+        # Reading all the transcripts again at each poll would cost too much, so it counts on from here.
+        calls = self.timeline.calls if self._numbered and self.state.point else {}
+        numbers = {key: call.number for key, call in calls.items() if call.number.isdigit()}
         while (point := view.state.point) is not None:
             session = view.session.fresh()
             branch = session.branch(point.writer)
             if _heads(session) != _heads(view.session) or branch.head.id != point.id:
                 earlier, view = view, Conversation(session, session.state(branch.head))
                 view._seen, view.passed_over = earlier._seen, earlier.passed_over
+                view._queue, view._prompts = earlier._queue, earlier._prompts
+                view._later_numbers = numbers if self._numbered else None
                 self.gaps = view.gaps
                 yield from (event for _, event in view._added_since(earlier))
             if not any(live.live(time.time()) for live in (branch, *view._companions)):
+                yield from (event for _, event in view._unsent(()))
                 return
             wait(POLL_SECONDS)
 
@@ -158,12 +181,13 @@ class Conversation:
     def faults(self) -> str:
         """What the latest read passed over, in words; empty if nothing."""
         counts = sorted(self.passed_over.items())
-        return ", ".join(f"{count} line{'s' * (count != 1)} {_FAULTS[fault]}" for fault, count in counts)
+        return ", ".join(f"{n} {'line' if n == 1 else 'lines'} {_FAULTS[fault]}" for fault, n in counts)
 
     def _from(self, start: Position) -> _Found:
         self.passed_over, self._seen, self._placed, self._unread = Counter(), _Seen(), set(), []
+        self._queue, self._prompts = PromptQueue(), {}
         offset = max(min(start[0], self._main.size) - _LOOK_BACK, 0)
-        if self._subagents and self._main.size <= _READ_WHOLE:
+        if self._main.size <= _READ_WHOLE:
             offset = 0
         began: list[float] = []
 
@@ -181,6 +205,11 @@ class Conversation:
             if self._unlinked(agent):
                 link = Event("subagent", "no result recorded", subagent=agent)
                 yield from self._emit(link, "", (self._main.size + 1, number), start)
+        yield from self._unsent(start)
+
+    def _unsent(self, start: Position) -> _Found:
+        for number, event in enumerate(self._queue.rest(), len(self._subagents)):
+            yield from self._emit(event, "", (self._main.size + 1, number), start)
 
     def _walk(
         self, lines: Iterable[tuple[Position, Line]], agent: str, prefix: Position, start: Position
@@ -191,12 +220,36 @@ class Conversation:
             if line.fault and (*prefix, *outer, first) >= start:
                 self.passed_over[line.fault] += 1
             # A line has more bytes than events, so each event can take the position of one.
-            for number, event in enumerate(line.events, first):
-                yield from self._emit(event, agent, (*prefix, *outer, number), start)
+            for number, event in enumerate(line.events if agent else self._queue.events(line), first):
+                position = (*prefix, *outer, number)
+                if event.kind == "prompt" and line.parent and not (agent or event.agent) and line.uuid:
+                    event = self._with_rewind(event, line, position)
+                yield from self._emit(event, agent, position, start)
+
+    def _with_rewind(self, prompt: Event, line: Line, position: Position) -> Event:
+        if any(event.kind == "tool_result" for event in line.events):
+            return prompt
+        earlier = self._prompts.get(line.parent, "")
+        self._prompts[line.parent] = _spelt(position)
+        return replace(prompt, replaces=earlier)
+
+    @property
+    def _numbered(self) -> bool:
+        return self._main.size <= _NUMBERED
+
+    def _number(self, call: Event, agent: str) -> str:
+        if (later := self._later_numbers) is not None:
+            return "" if agent else later.setdefault(call.call, str(len(later) + 1))
+        found = self.timeline.calls.get(call.call) if self._numbered else None
+        return found.number if found else ""
 
     def _emit(self, event: Event, agent: str, position: Position, start: Position) -> _Found:
         if position >= start:
-            yield position, replace(event, position=".".join(map(str, position)), agent=agent)
+            number = self._number(event, agent) if event.kind == "tool_call" else ""
+            yield (
+                position,
+                replace(event, position=_spelt(position), agent=agent or event.agent, number=number),
+            )
         child = event.subagent
         if child in self._subagents and child not in self._placed and len(position) < _MAX_NESTING:
             self._placed.add(child)
@@ -239,7 +292,23 @@ class Conversation:
         while points := self._before_replacements(oldest):
             for oldest in ahead(self.session.state, reversed(points), 4):
                 versions.append(self._file(oldest, path))
+        for stored, size in reversed(self._others.inherited):
+            if entry := self.state.files.get(stored):
+                versions.append(self.session.file(self.state, replace(entry, size=min(size, entry.size))))
         return self._transcript(path, versions[::-1])
+
+    @cached_property
+    def _others(self) -> Transcripts:
+        states = (*(state for state, _ in self._copies), self.state)
+        holders = {path: state for state in states for path in state.files if is_transcript(state, path)}
+
+        def head(path: str) -> bytes:
+            with suppress(ThinnedError):
+                if path in holders and (file := self._file(holders[path], path)):
+                    return first_line(file)
+            return b""
+
+        return self.agent.transcripts(self.state.main, holders, head)
 
     def _before_replacements(self, state: State) -> list[Point]:
         if not (state.point and state.header and (replaced := set(state.header.summary.replaced))):
@@ -248,20 +317,14 @@ class Conversation:
 
     @cached_property
     def _subagents(self) -> dict[str, Transcript]:
-        paths = {
-            agent: path
-            for state in (*(state for state, _ in self._copies), self.state)
-            for path, entry in state.files.items()
-            if entry.kind == "transcript" and entry.type == "file" and (agent := subagent_of(path))
-        }
         return {
             agent: self._transcript(path, [self._file(self.state, path)])
-            for agent, path in sorted(paths.items())
+            for agent, path in sorted(self._others.subagents.items())
         }
 
     def _transcript(self, path: str, versions: list[StoredFile | None]) -> Transcript:
         copies = [Copy(file, trusted) for state, trusted in self._copies if (file := self._file(state, path))]
-        return Transcript([file for file in versions if file], copies)
+        return Transcript(self.agent.read_line, [file for file in versions if file], copies)
 
     def _file(self, state: State, path: str) -> StoredFile | None:
         return self.session.file(state, state.files[path]) if path in state.files else None
@@ -291,6 +354,10 @@ class Conversation:
             (self.session.state(branch.head), native and (_by_sdk(branch) or not branch.foreign))
             for branch in self._companions
         ]
+
+
+def _spelt(position: Position) -> str:
+    return ".".join(map(str, position))
 
 
 def _by_sdk(branch: Branch) -> bool:

@@ -1,11 +1,11 @@
 """The lines of one transcript, across its replaced versions and the copies that other writers hold."""
 
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import NamedTuple
 
-from agentstated.agents.claude.events import Event, Line, read_line
+from agentstated.agents.events import Event, Line
 from agentstated.archive.content import StoredFile
 from agentstated.errors import ThinnedError
 from agentstated.units import format_size
@@ -63,8 +63,12 @@ def _split(file: StoredFile, start: int, end: int) -> Iterator[tuple[int, int, b
         yield start, end - start, head
 
 
+def first_line(file: StoredFile) -> bytes:
+    return next((data for _, _, data in _split(file, 0, file.entry.size)), b"")
+
+
 def _parsed(
-    file: StoredFile, offset: int = 0, end: int | None = None
+    read_line: Callable[[bytes], Line], file: StoredFile, offset: int = 0, end: int | None = None
 ) -> Iterator[tuple[int, int, int, Line]]:
     """From the line that holds an offset: each one's start, its end, what identifies it, and its meaning."""
     end = file.entry.size if end is None else end
@@ -83,9 +87,11 @@ def _parsed(
 
 
 class Transcript:
-    def __init__(self, versions: Sequence[StoredFile], copies: Sequence[Copy] = ()) -> None:
+    def __init__(
+        self, read_line: Callable[[bytes], Line], versions: Sequence[StoredFile], copies: Sequence[Copy] = ()
+    ) -> None:
         """`versions` are the file as it was before each replacement, oldest first, and as it is."""
-        self._versions, self._copies = versions, copies
+        self._versions, self._copies, self._parsed = versions, copies, partial(_parsed, read_line)
         self._starts = [0, *accumulate(file.entry.size for file in versions)]
         self._carried: tuple[int, set[int]] = (0, set())
         self.size = self._starts[-1]
@@ -116,7 +122,7 @@ class Transcript:
             if offset < base + file.entry.size:
                 carried = self._carried_into(index)
                 keys = set()
-                for start, end, key, line in _parsed(file, max(offset - base, 0)):
+                for start, end, key, line in self._parsed(file, max(offset - base, 0)):
                     if index + 1 < len(self._versions):
                         keys.add(key)
                     if key not in carried or line.fault == "thinned":
@@ -127,12 +133,12 @@ class Transcript:
     def _carried_into(self, index: int) -> set[int]:
         """The lines of the version before this one: a replacement keeps some of them."""
         if self._carried[0] != index:
-            before = _parsed(self._versions[index - 1]) if index else ()
+            before = self._parsed(self._versions[index - 1]) if index else ()
             self._carried = (index, {key for _, _, key, _ in before})
         return self._carried[1]
 
     def _inserted(self, extra: _Extra) -> Iterator[tuple[Position, Line]]:
-        for start, _, _, line in _parsed(self._copies[extra.copy].file, extra.start, extra.end):
+        for start, _, _, line in self._parsed(self._copies[extra.copy].file, extra.start, extra.end):
             if line.uuid or not self.size:
                 yield (extra.after, extra.copy, start + 1), line
 
@@ -148,7 +154,7 @@ class Transcript:
         found: list[_Extra] = []
         shared: set[int] = set()
         after, parent = 0, None
-        for start, end, key, line in _parsed(self._copies[index].file):
+        for start, end, key, line in self._parsed(self._copies[index].file):
             if not line.uuid and self.size:
                 continue
             if key in ours:

@@ -7,6 +7,7 @@ from datetime import datetime
 
 from msgspec import Struct
 
+from agentstated.agents.registry import is_transcript
 from agentstated.archive import names
 from agentstated.archive.branches import Branch
 from agentstated.archive.layout import Layout, unescape
@@ -198,9 +199,7 @@ def _branch(session: Session, branch: Branch, chosen: bool, now: float) -> Branc
 
 
 def _read(session: Session, state: State, limit: int | None) -> Reading:
-    size = sum(
-        e.size for path, e in state.files.items() if e.kind == "transcript" and path.endswith(".jsonl")
-    )
+    size = sum(entry.size for path, entry in state.files.items() if is_transcript(state, path))
     if limit is not None and size > limit:
         return Reading(unscanned=size)
     conversation = Conversation(session, state)

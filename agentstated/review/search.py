@@ -16,7 +16,7 @@ from agentstated.archive.parallel import ahead
 from agentstated.archive.records import KINDS, Kind
 from agentstated.archive.session import Session
 from agentstated.archive.state import State
-from agentstated.errors import Error, NotFoundError
+from agentstated.errors import Error, NotFoundError, RefusedError
 from agentstated.review import caches, search_index
 from agentstated.review.catalog import Catalog
 from agentstated.review.catalog_rows import UNREADABLE, Row, read_row
@@ -27,7 +27,8 @@ from agentstated.settings import Settings
 
 _COMMIT_SECONDS = 5
 # NotFoundError: the session was removed or thinned while it was being read.
-_FAULTS = (*UNREADABLE, NotFoundError)
+# RefusedError: its agent is unknown to this release.
+_FAULTS = (*UNREADABLE, NotFoundError, RefusedError)
 
 _Heads = list[tuple[State, list[Source]]]
 

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Literal, NamedTuple
 
+from agentstated.agents.registry import agent_of, is_transcript
 from agentstated.archive.content import packing_order
 from agentstated.archive.records import Entry
 from agentstated.archive.session import Session
 from agentstated.archive.state import State
 from agentstated.review import files
-from agentstated.review.search_text import Part, is_transcript, parts
+from agentstated.review.search_text import Part, parts
 from agentstated.settings import MIB
 
 MAX_FILE = 8 * MIB
@@ -46,8 +47,8 @@ def heads(session: Session) -> Iterator[tuple[State, list[Source]]]:
         yield state, sorted(found, key=lambda source: packing_order(source.entry, state.places))
 
 
-def too_large(source: Source) -> bool:
-    return source.entry.size > (MAX_TRANSCRIPT if is_transcript(source.stored, source.entry) else MAX_FILE)
+def _too_large(state: State, source: Source) -> bool:
+    return source.entry.size > (MAX_TRANSCRIPT if is_transcript(state, source.stored) else MAX_FILE)
 
 
 def texts(
@@ -58,19 +59,27 @@ def texts(
     for source in sources:
         if state.thinned(source.entry):
             yield source, "thinned"
-        elif too_large(source) and not everything:
+        elif _too_large(state, source) and not everything:
             yield source, "large"
         else:
             wanted.append((source, *_piece_at(source)))
     stream = session.read(state, (p for source, first, _ in wanted for p in source.entry.pieces[first:]))
     for source, first, skip in wanted:
         chunks = islice(stream, len(source.entry.pieces) - first)
-        start, transcript = next(chunks, b"")[skip:], is_transcript(source.stored, source.entry)
+        start, transcript = next(chunks, b"")[skip:], is_transcript(state, source.stored)
         if not (everything or transcript or source.offset) and files.is_binary(start):
             yield source, "binary"
         else:
             rest = chain([start], chunks)
-            yield source, parts(rest, transcript=transcript, offset=source.offset, line=source.line)
+            yield (
+                source,
+                parts(
+                    rest,
+                    agent_of(state).read_line if transcript else None,
+                    offset=source.offset,
+                    line=source.line,
+                ),
+            )
         deque(chunks, 0)
 
 

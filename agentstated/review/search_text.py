@@ -1,11 +1,13 @@
 """Files as text to search: cut into parts at the ends of lines, and matched literally."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
-from agentstated.agents.claude.events import searchable_text
-from agentstated.archive.records import Entry
+import msgspec
+
+from agentstated.agents.events import Line
 from agentstated.errors import UsageError
 from agentstated.settings import KIB, MIB
 
@@ -54,15 +56,13 @@ class Pattern:
             position = stop.end() if stop else len(text)
 
 
-def is_transcript(stored: str, entry: Entry) -> bool:
-    return entry.kind == "transcript" and stored.startswith("project/") and stored.endswith(".jsonl")
-
-
-def parts(chunks: Iterable[bytes], *, transcript: bool, offset: int = 0, line: int = 1) -> Iterator[Part]:
-    """The text of a file from `offset`, where the line numbered `line` begins."""
+def parts(
+    chunks: Iterable[bytes], read_line: Callable[[bytes], Line] | None, *, offset: int = 0, line: int = 1
+) -> Iterator[Part]:
+    """The text of a file from `offset`, where the line numbered `line` begins. A transcript has a reader."""
     for block, end in _blocks(chunks, offset):
-        if transcript:
-            yield from _entries(block, end - len(block), line)
+        if read_line:
+            yield from _entries(read_line, block, end - len(block), line)
         else:
             yield Part(
                 _clean(block.decode(errors="replace")), line, end, line + block.count(b"\n"), _ended(block)
@@ -91,10 +91,11 @@ def _blocks(chunks: Iterable[bytes], offset: int) -> Iterator[tuple[bytes, int]]
         yield bytes(held[cut:]), offset + len(held)
 
 
-def _entries(block: bytes, offset: int, line: int) -> Iterator[Part]:
+def _entries(read_line: Callable[[bytes], Line], block: bytes, offset: int, line: int) -> Iterator[Part]:
     whole, texts = _ended(block), list[str]()
-    for entry in block.removesuffix(b"\n").split(b"\n"):
-        text = _clean(_readable(entry)).replace("\n", _BREAK)
+    entries = block.removesuffix(b"\n").split(b"\n")
+    for entry, readable in zip(entries, _readable(entries, list(map(read_line, entries))), strict=True):
+        text = _clean(readable).replace("\n", _BREAK)
         if len(text) >= _ALONE and texts:
             yield Part("\n".join(texts), line - len(texts), offset, line, True)
             texts = []
@@ -107,10 +108,42 @@ def _entries(block: bytes, offset: int, line: int) -> Iterator[Part]:
         yield Part("\n".join(texts), line - len(texts), offset, line, whole)
 
 
-def _readable(entry: bytes) -> str:
-    # What a torn line says can only be found in its bytes.
-    intact = entry.startswith(b"{") and entry.rstrip().endswith(b"}")
-    return searchable_text(entry) or ("" if intact else entry.decode(errors="replace"))
+def _readable(entries: list[bytes], lines: list[Line]) -> Iterator[str]:
+    texts = list(map(searchable_text, lines))
+    said = {text for text, line in zip(texts, lines, strict=True) if not line.queue}
+    for entry, line, text in zip(entries, lines, texts, strict=True):
+        if line.queue:
+            # A queued prompt usually gets an entry of its own too.
+            yield text if line.queue == "add" and text not in said else ""
+        else:
+            # What a torn line says can only be found in its bytes.
+            yield entry.decode(errors="replace") if line.fault == "torn" else text
+
+
+def searchable_text(line: Line) -> str:
+    """What was said and done in a line. Recorded system prompts, tool definitions and requests give ""."""
+    texts = (
+        text for event in line.events for text in list(map(_unquoted, event.input.values())) or [event.text]
+    )
+    return "\n".join(filter(None, texts))
+
+
+def _unquoted(text: str) -> str:
+    """An argument that is a list or an object is given as JSON, in which quotes and newlines are escaped."""
+    if "\\" in text and text.startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return "\n".join(_leaves(msgspec.json.decode(text)))
+    return text
+
+
+def _leaves(value: object) -> Iterator[str]:
+    if isinstance(value, dict):
+        value = list(value.items())
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
 def _ended(block: bytes) -> bool:

@@ -3,6 +3,7 @@
 from posixpath import basename
 
 from agentstated.agents.claude.decoding import json_object
+from agentstated.agents.claude.events import read_line
 from agentstated.archive import names
 from agentstated.archive.branches import Branch
 from agentstated.archive.content import StoredFile
@@ -88,7 +89,7 @@ class SessionReader:
         # Read first, so that the merge is served from memory. Unsealing moves no line.
         ours, theirs = (self._unseal(branch, path) for branch in branches)
         first, second = (self._files[branch.head, path] for branch in branches)
-        positions = (position for position, _ in Transcript([first], [Copy(second, True)]).lines())
+        positions = (position for position, _ in Transcript(read_line, [first], [Copy(second, True)]).lines())
         return list(entries.decode(_line(ours if len(p) == 1 else theirs, p[-1] - 1) for p in positions))
 
     def masked(self, branch: Branch, path: str) -> list[Item]:

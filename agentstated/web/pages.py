@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from bottle import HTTPResponse, response
 
-from agentstated.agents.claude.events import Event
+from agentstated.agents.events import Event
 from agentstated.archive.layout import escape, unescape
 from agentstated.archive.state import State
 from agentstated.errors import DamagedError, NotFoundError, ThinnedError, UsageError

@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markdown_it import MarkdownIt
 from markupsafe import Markup
 
-from agentstated.agents.claude.events import Event
+from agentstated.agents.events import Event
 from agentstated.archive.layout import escape, unescape
 from agentstated.units import format_size
 

@@ -138,7 +138,7 @@ def test_large_and_binary_files_are_reported_and_scanned_on_request(shelf, monke
 
 def test_a_match_across_the_cut_in_an_endless_line_is_found(monkeypatch):
     monkeypatch.setattr(search_text, "_MAX_LINE", 10_000)
-    parts = search_text.parts([b"x" * 10_000 + b"nee", b"dle"], transcript=False)
+    parts = search_text.parts([b"x" * 10_000 + b"nee", b"dle"], None)
     assert ["needle" in part.text for part in parts] == [False, True]
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
-from agentstated.agents.claude import locations, processes, resume, steps, thinking
+from agentstated.agents.claude import events, locations, processes, resume, steps, thinking
+from agentstated.agents.events import Line, Transcripts
 from agentstated.agents.sessions import Import, SessionFinder
 from agentstated.agents.steps import Step
 from agentstated.archive.layout import Layout
@@ -66,6 +67,14 @@ class ClaudeCode:
 
     def steps(self, line: bytes) -> Iterable[Step]:
         return steps.steps(line)
+
+    def read_line(self, line: bytes) -> Line:
+        return events.read_line(line)
+
+    def transcripts(
+        self, main: str, stored: Collection[str], first_line: Callable[[str], bytes]
+    ) -> Transcripts:
+        return events.transcripts(main, stored)
 
     def signed_spans(self, line: bytes) -> Sequence[tuple[int, int]]:
         return thinking.signed_spans(line)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from datetime import UTC, datetime
 from typing import Literal
 
@@ -10,13 +10,10 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from agentstated.agents.claude import prompts
 from agentstated.agents.claude.decoding import decode, json_object
-from agentstated.agents.claude.facts import NOTICES
+from agentstated.agents.events import Charge, Event, Image, Line, Tokens, Transcripts, image, without_colours
 from agentstated.paths import absolute
-
-EventKind = Literal[
-    "prompt", "reply", "thinking", "tool_call", "tool_result", "subagent", "compaction", "system"
-]
 
 _ABSENT = msgspec.Raw(b"null")
 _PATH_INPUTS = ("file_path", "notebook_path", "path")
@@ -25,8 +22,17 @@ _GIST_INPUTS = ("command", "file_path", "notebook_path", "pattern", "url", "quer
 _NEW_CONTENT_INPUTS = frozenset({"content", "new_string", "edits", "new_source"})
 _MAX_PATHS = 100
 _AGENT_ID = re.compile(r"[\w-]{1,100}")
-_SUBAGENT = re.compile(rf"/subagents/(?:.*/)?agent-({_AGENT_ID.pattern})\.jsonl$")
-_COMMAND = re.compile(r"<command-(name|args)>([^<]*)")
+# Version 2.0 keeps a subagent beside the main transcript.
+_SUBAGENT = re.compile(rf"(?:^project/|/subagents/(?:.*/)?)agent-({_AGENT_ID.pattern})\.jsonl$")
+_READ_ONLY_TOOLS = frozenset(
+    {"Read", "Grep", "Glob", "LS", "WebFetch", "WebSearch", "TodoWrite", "ToolSearch", "AskUserQuestion"}
+)
+_QUEUE: dict[str, Literal["add", "start", "deliver", "withdraw"]] = {
+    "enqueue": "add",
+    "dequeue": "start",
+    "remove": "deliver",
+    "popAll": "withdraw",
+}
 # Entries that are understood, and say nothing about the conversation.
 _BOOKKEEPING = frozenset(
     {
@@ -47,7 +53,6 @@ _BOOKKEEPING = frozenset(
         "mode",
         "permission-mode",
         "progress",
-        "queue-operation",
         "relocated",
         "summary",
         "tag",
@@ -55,63 +60,6 @@ _BOOKKEEPING = frozenset(
         "worktree-state",
     }
 )
-
-
-class Event(Struct, frozen=True, omit_defaults=True):
-    kind: EventKind
-    # For a tool call, the gist of its input: the command, the path or the pattern.
-    text: str = ""
-    # Seconds since 1970, by the container's clock.
-    time: float | None = None
-    uuid: str = ""
-    # The id that ties a tool call to its result, and to the subagent that it started.
-    call: str = ""
-    tool: str = ""
-    # A tool call's arguments. Those that are not strings are given as JSON.
-    input: dict[str, str] = {}
-    # The absolute paths that a call or its result names.
-    paths: tuple[str, ...] = ()
-    # Whether it changes those files, rather than reads them.
-    writes: bool = False
-    error: bool = False
-    # The id of the subagent that a `subagent` event links to.
-    subagent: str = ""
-    # Filled in by a Conversation: where the event lies, and the subagent to which it belongs.
-    position: str = ""
-    agent: str = ""
-
-
-class Tokens(Struct, frozen=True):
-    input: int = 0
-    output: int = 0
-    cache_read: int = 0
-    cache_write: int = 0
-
-    def __add__(self, other: "Tokens") -> "Tokens":
-        return Tokens(
-            self.input + other.input,
-            self.output + other.output,
-            self.cache_read + other.cache_read,
-            self.cache_write + other.cache_write,
-        )
-
-
-class Charge(Struct, frozen=True):
-    """Every line of one reply repeats its charge."""
-
-    message: str
-    model: str
-    tokens: Tokens
-
-
-class Line(Struct, frozen=True):
-    uuid: str = ""
-    time: float | None = None
-    events: tuple[Event, ...] = ()
-    charge: Charge | None = None
-    # Why it was passed over.
-    fault: Literal["torn", "unknown", "oversized", "thinned"] | None = None
-    parent: str = ""
 
 
 class _Entry(Struct, rename="camel", gc=False):
@@ -123,6 +71,9 @@ class _Entry(Struct, rename="camel", gc=False):
     cwd: object = None
     content: object = None
     level: object = None
+    operation: object = None
+    origin: object = None
+    is_sidechain: object = None
     is_meta: object = None
     is_compact_summary: object = None
     is_api_error_message: object = None
@@ -141,10 +92,14 @@ class _Outcome(Struct, rename="camel", gc=False):
     persisted_output_path: object = None
     background_output_path: object = None
     bash_edit_diff: object = None
+    answers: object = None
 
 
-class _Attachment(Struct, gc=False):
+class _Attachment(Struct, rename="camel", gc=False):
     type: object = None
+    command_mode: object = None
+    origin: object = None
+    is_meta: object = None
     prompt: object = None
 
 
@@ -158,33 +113,32 @@ def read_line(line: bytes) -> Line:
     entry = decode(_ENTRY, line)
     if entry is None:
         return Line(fault="torn" if line.strip() else None)
-    uuid, time, charge = _string(entry.uuid)[:100], _time(entry.timestamp), None
+    uuid, time = _string(entry.uuid)[:100], _time(entry.timestamp)
     events: Iterator[Event]
+    charges: tuple[Charge, ...] = ()
+    queue = None
     if entry.type == "assistant":
         message = json_object(entry.message)
-        events, charge = _assistant(entry, message), _charge(message, uuid)
+        events, charges = _assistant(entry, message), tuple(_charges(message, uuid))
     elif entry.type == "user":
         events = _user(entry)
     elif entry.type == "system":
         events = _system(entry)
     elif entry.type == "attachment":
         events = _attachment(entry)
+    elif entry.type == "queue-operation":
+        queue = _QUEUE.get(_string(entry.operation))
+        events = _said(_blocks(entry.content) if queue else [], by_person=_by_person(entry))
     else:
         return Line(uuid, time, fault=None if _string(entry.type) in _BOOKKEEPING else "unknown")
-    dated = tuple(replace(event, uuid=uuid, time=time) for event in events)
-    return Line(uuid, time, dated, charge, parent=_string(entry.parent_uuid))
+    # Version 1.0 keeps its subagents' entries in the main transcript, and gives them no id.
+    agent = "sidechain" if entry.is_sidechain is True else ""
+    dated = tuple(replace(event, uuid=uuid, time=time, agent=agent) for event in events)
+    return Line(uuid, time, dated, charges, parent=_string(entry.parent_uuid), queue=queue)
 
 
-def searchable_text(line: bytes) -> str:
-    """What was said and done in a line. Recorded system prompts, tool definitions and requests give ""."""
-    texts = (text for event in read_line(line).events for text in event.input.values() or (event.text,))
-    return "\n".join(filter(None, texts))
-
-
-def subagent_of(path: str) -> str | None:
-    """The id of the subagent whose transcript this is."""
-    match = _SUBAGENT.search(path)
-    return match[1] if match else None
+def transcripts(main: str, stored: Collection[str]) -> Transcripts:
+    return Transcripts({found[1]: p for p in stored if p != main and (found := _SUBAGENT.search(p))})
 
 
 def _assistant(entry: _Entry, message: dict[str, object]) -> Iterator[Event]:
@@ -210,6 +164,7 @@ def _call(entry: _Entry, block: dict[str, object]) -> Event:
         input=arguments,
         paths=_paths(entry, [given.get(name) for name in _PATH_INPUTS]),
         writes=not _NEW_CONTENT_INPUTS.isdisjoint(given),
+        read_only=_string(block.get("name")) in _READ_ONLY_TOOLS,
     )
 
 
@@ -221,19 +176,34 @@ def _argument(value: object) -> str:
 
 
 def _user(entry: _Entry) -> Iterator[Event]:
-    typed = []
+    rest = []
     for block in _blocks(json_object(entry.message).get("content")):
         if block.get("type") == "tool_result":
             yield from _result(entry, block)
-        elif text := _text(block):
-            if text.startswith("<command-") and (parts := dict(_COMMAND.findall(text))):
-                text = f"{parts.get('name', '')} {parts.get('args', '')}".strip()
-            if entry.is_meta or entry.is_compact_summary or text.startswith(NOTICES):
-                yield Event("system", text)
-            else:
-                typed.append(text)
+        else:
+            rest.append(block)
+    yield from _said(rest, by_person=_by_person(entry) and not entry.is_compact_summary)
+
+
+def _by_person(entry: _Entry | _Attachment) -> bool:
+    return not entry.is_meta and _mapping(entry.origin).get("kind", "human") == "human"
+
+
+def _said(blocks: list[dict[str, object]], *, by_person: bool) -> Iterator[Event]:
+    """The notices in a message from the user's side, and then what was typed."""
+    typed = []
+    for text in filter(None, map(_text, blocks)):
+        parts = prompts.split(text)
+        yield from (Event("system", without_colours(notice)) for notice in parts.notices)
+        if parts.typed:
+            typed.append(parts.typed)
     if typed:
-        yield Event("prompt", "\n\n".join(typed))
+        yield Event("prompt" if by_person else "system", "\n\n".join(typed), images=_images(blocks))
+
+
+def _images(blocks: list[dict[str, object]]) -> tuple[Image, ...]:
+    sources = (_mapping(block.get("source")) for block in blocks if block.get("type") == "image")
+    return tuple(filter(None, (image(source.get("media_type"), source.get("data")) for source in sources)))
 
 
 def _result(entry: _Entry, block: dict[str, object]) -> Iterator[Event]:
@@ -244,39 +214,61 @@ def _result(entry: _Entry, block: dict[str, object]) -> Iterator[Event]:
         yield Event("subagent", purpose, call=call, subagent=agent)
     changed = _mapping(outcome.bash_edit_diff).get("changedFiles")
     named = [outcome.persisted_output_path, outcome.background_output_path]
+    blocks, failed = _blocks(block.get("content")), block.get("is_error") is True
+    text = "\n".join(filter(None, map(_text, blocks)))
     yield Event(
         "tool_result",
-        "\n".join(filter(None, map(_text, _blocks(block.get("content"))))),
+        without_colours(text),
         call=call,
         paths=_paths(entry, named + (changed if isinstance(changed, list) else [])),
-        error=block.get("is_error") is True,
+        error=failed,
+        images=_images(blocks),
     )
+    answers = "\n".join(filter(None, map(_string, _mapping(outcome.answers).values())))
+    if typed := prompts.feedback(text) if failed else answers:
+        yield Event("prompt", typed)
 
 
 def _system(entry: _Entry) -> Iterator[Event]:
     if entry.subtype == "compact_boundary":
         facts = _mapping(entry.compact_metadata)
         tokens = _count(facts.get("preTokens"))
-        notes = ", ".join(filter(None, (_string(facts.get("trigger")), f"{tokens:,} tokens" * bool(tokens))))
-        yield Event("compaction", "Conversation compacted" + f" ({notes})" * bool(notes))
+        notes = ", ".join(
+            filter(None, (_string(facts.get("trigger")), f"{tokens:,} tokens" if tokens else ""))
+        )
+        yield Event("compaction", f"Conversation compacted ({notes})" if notes else "Conversation compacted")
     elif text := _string(entry.content):
-        yield Event("system", text, error=entry.level == "error")
+        parts = prompts.split(text) if entry.subtype == "local_command" else None
+        if parts and parts.is_command:
+            yield Event("prompt", parts.typed)
+        else:
+            yield Event("system", without_colours(text), error=entry.level == "error")
 
 
 def _attachment(entry: _Entry) -> Iterator[Event]:
     """Attachments are context that the CLI adds, but for a prompt typed while the agent was busy."""
     attachment = decode(_ATTACHMENT, entry.attachment)
     if attachment and attachment.type == "queued_command":
-        for text in filter(None, map(_text, _blocks(attachment.prompt))):
-            yield Event("system" if text.startswith(NOTICES) else "prompt", text)
+        typed = _by_person(attachment) and attachment.command_mode in (None, "prompt", "bash")
+        yield from _said(_blocks(attachment.prompt), by_person=typed)
 
 
-def _charge(message: dict[str, object], uuid: str) -> Charge | None:
+def _charges(message: dict[str, object], uuid: str) -> Iterator[Charge]:
     model, usage = _string(message.get("model"))[:200], _mapping(message.get("usage"))
     if model in ("", "<synthetic>"):
-        return None
+        return
+    message_id = _string(message.get("id")) or uuid
+    yield Charge(message_id, model, _tokens(usage))
+    # The totals leave out the requests that the API made on its own.
+    steps = usage.get("iterations")
+    for index, step in enumerate(map(_mapping, steps) if isinstance(steps, list) else ()):
+        if step.get("type") in ("advisor_message", "compaction"):
+            yield Charge(f"{message_id}/{index}", _string(step.get("model"))[:200] or model, _tokens(step))
+
+
+def _tokens(usage: dict[str, object]) -> Tokens:
     names = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
-    return Charge(_string(message.get("id")) or uuid, model, Tokens(*(_count(usage.get(n)) for n in names)))
+    return Tokens(*(_count(usage.get(name)) for name in names))
 
 
 def _paths(entry: _Entry, values: list[object]) -> tuple[str, ...]:

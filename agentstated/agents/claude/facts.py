@@ -6,6 +6,7 @@ from datetime import datetime
 
 import msgspec
 
+from agentstated.agents.claude import prompts
 from agentstated.agents.claude.decoding import decode, json_object
 from agentstated.agents.sessions import Conversation, short_title
 from agentstated.paths import absolute
@@ -25,9 +26,6 @@ _WRITERS = {
 _PLAN = re.compile(r"\w[\w.-]{0,200}\.md")
 _CALL_ID = re.compile(rb'"tool_use_id": ?"([\w-]{1,200})"')
 _SCRATCHPAD = re.compile(r"/claude-[0-9]+/s/[0-9]{12}/scratchpad(?=/)")
-# The CLI records its own notices and commands as prompts.
-NOTICES = ("<local-command-", "<system-reminder", "<ide_", "<session-start", "<task-notif", "[Request interr")
-_NOT_TYPED = (*NOTICES, "<command-")
 _ABSENT = msgspec.Raw(b"null")
 
 
@@ -44,6 +42,9 @@ class _Entry(msgspec.Struct, rename="camel", gc=False):
     ai_title: object = None
     last_prompt: object = None
     summary: object = None
+    uuid: object = None
+    leaf_uuid: object = None
+    origin: object = None
     is_meta: object = None
     is_sidechain: object = None
     is_compact_summary: object = None
@@ -68,6 +69,11 @@ class Facts(msgspec.Struct):
     last_prompt: str | None = None
     summary: str | None = None
     first_prompt: str | None = None
+    # A command is the first prompt only if the model answers it. `/model` and `/clear` say nothing.
+    command: str | None = None
+    # By the uuid of the entry that each ends at. Older versions also file those of other sessions here.
+    summaries: dict[str, str] = {}
+    last_uuid: str = ""
     plans: set[str] = set()
     named: set[str] = set()
     scratchpads: set[str] = set()
@@ -93,9 +99,8 @@ class Facts(msgspec.Struct):
         return Conversation(self._title_source(), self.call[0], self.mid_turn, end, _seconds(timestamp))
 
     def _title_source(self) -> str:
-        return (
-            self.custom_title or self.ai_title or self.last_prompt or self.summary or self.first_prompt or ""
-        )
+        named = self.custom_title or self.ai_title or self.last_prompt or self.summary
+        return named or self.first_prompt or self.command or ""
 
     def learn(self, lines: bytes, offset: int | None = None) -> bool:
         """Take in whole lines, skipping bad ones. True if anything that locates files changed.
@@ -124,8 +129,12 @@ class Facts(msgspec.Struct):
                 self._learn_plan(f"{plan}.md")
             if isinstance(entry.team_name, str):
                 _add(self.teams, entry.team_name[:200])
+            if isinstance(entry.uuid, str) and not entry.is_sidechain:
+                self.last_uuid = entry.uuid[:100]
+                self.summary = self.summaries.pop(entry.uuid, self.summary)
             if entry.type == "assistant":
                 last = entry, start, end
+                self.first_prompt = self.first_prompt or self.command
                 if lines.find(b'_path"', start, end) >= 0:
                     self._learn_writes(entry)
             elif entry.type == "user":
@@ -148,13 +157,25 @@ class Facts(msgspec.Struct):
 
     def _learn_user(self, entry: _Entry, lines: bytes, start: int, end: int) -> None:
         if self.first_prompt is None:
-            self.first_prompt = _typed_prompt(entry)
+            self._learn_prompt(entry)
         if entry.tool_use_result is not _ABSENT and lines.find(b'"changedFiles"', start, end) >= 0:
             self._learn_bash_edits(entry)
         # Subagents have transcripts of their own, which are read in no particular order.
         result, timestamp = _CALL_ID.search(lines, start, end), str(entry.timestamp or "")[:40]
         if result and timestamp >= self.call[1]:
             self.call = result[1].decode(), timestamp
+
+    def _learn_prompt(self, entry: _Entry) -> None:
+        if entry.is_meta or entry.is_sidechain or entry.is_compact_summary:
+            return
+        if entry.tool_use_result is not _ABSENT or _field(entry.origin, "kind") not in (None, "human"):
+            return
+        for text in _texts(json_object(entry.message).get("content")):
+            parts = prompts.split(text if isinstance(text, str) else "")
+            if parts.is_command:
+                self.command = _title_text(parts.typed)
+            else:
+                self.first_prompt = self.first_prompt or _title_text(parts.typed)
 
     def _learn_plan(self, name: str) -> None:
         if _PLAN.fullmatch(name):
@@ -165,8 +186,13 @@ class Facts(msgspec.Struct):
         if entry.custom_title is not None:
             self.custom_title = _title_text(entry.custom_title)
         self.ai_title = _title_text(entry.ai_title) or self.ai_title
-        self.last_prompt = _title_text(entry.last_prompt) or self.last_prompt
-        self.summary = _title_text(entry.summary) or self.summary
+        if isinstance(entry.last_prompt, str):
+            self.last_prompt = _title_text(prompts.split(entry.last_prompt).typed) or self.last_prompt
+        if summary := _title_text(entry.summary):
+            if entry.leaf_uuid in (None, self.last_uuid):
+                self.summary = summary
+            elif len(self.summaries) < MAX_CWDS:
+                self.summaries[str(entry.leaf_uuid)[:100]] = summary
         tracked = _field(entry.snapshot, "trackedFileBackups")
         for path, backup in (
             *(tracked.items() if isinstance(tracked, dict) else ()),
@@ -237,15 +263,3 @@ def _title_text(value: object) -> str | None:
 def _texts(content: object) -> Iterator[object]:
     yield content
     yield from (_field(block, "text") for block in _items(content) if _field(block, "type") == "text")
-
-
-def _typed_prompt(entry: _Entry) -> str | None:
-    if (
-        entry.is_meta
-        or entry.is_sidechain
-        or entry.is_compact_summary
-        or entry.tool_use_result is not _ABSENT
-    ):
-        return None
-    texts = map(_title_text, _texts(json_object(entry.message).get("content")))
-    return next((text for text in texts if text and not text.startswith(_NOT_TYPED)), None)

@@ -81,9 +81,7 @@ class SessionListing:
 
     @property
     def pins(self) -> list[str]:
-        """The ids of the pins that no unpin mark cancels."""
-        ids = (name.removeprefix(names.PINS) for name in self.named(names.PINS))
-        return [pin for pin in ids if names.UNPINS + pin not in self.times]
+        return names.pins(self.times)
 
     @once
     def settled_mark(self) -> str:

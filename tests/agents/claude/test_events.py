@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentstated.agents.claude.events import read_line, searchable_text
+from agentstated.agents.claude.events import read_line
+from agentstated.review.search_text import searchable_text
 from tests.rig.recordings import WORK, Script
 
 
@@ -37,9 +38,12 @@ def test_what_was_typed_is_told_from_the_notices_of_the_cli(text, kind, shown):
 def test_search_sees_what_was_said_and_done_but_not_what_was_recorded():
     script = Script()
     call = script.tool("Bash", command='echo "é"').splitlines()[0]
-    assert searchable_text(call) == 'echo "é"'
-    assert searchable_text(script.entry("api-request-blob", content="You are Claude")) == ""
-    assert searchable_text(script.entry("attachment", attachment={"type": "x", "prompt": "tools"})) == ""
+    assert searchable_text(read_line(call)) == 'echo "é"'
+    assert searchable_text(read_line(script.entry("api-request-blob", content="You are Claude"))) == ""
+    assert (
+        searchable_text(read_line(script.entry("attachment", attachment={"type": "x", "prompt": "tools"})))
+        == ""
+    )
 
 
 @pytest.mark.parametrize(
