@@ -27,6 +27,9 @@ class ParentCheck:
         else:
             age = now - self._checked_at
             due = (closing and age > _FRESH_AT_CLOSE) or min(age, idled) > _LONG_IDLE
+        if not due and (closing or (idled and now - self._asked_at > _FRESH_AT_CLOSE)):
+            # That is how `redact` tells this host's writers that it has replaced their checkpoints.
+            due = self._context.ledgers.disowned(self._session)
         if due and self._answer is None and point and not destination.uploader.error_of(self._session):
             session, holding = destination.archive.session(self._session), state.holders()
             self._asked_at = now

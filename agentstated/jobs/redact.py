@@ -51,6 +51,11 @@ class Redactor:
         archive = self.archive
         now = inventory.store_time(archive.store)
         Remover(archive.store, now).check(session)
+        capturing = [
+            ledgers
+            for ledgers in ledger.every(self._settings)
+            if ledgers.following is not None and session in ledgers.sessions()
+        ]
         rewriting.settle(archive, session, now)
         for _ in range(_ATTEMPTS):
             self._await_spool(session)
@@ -63,6 +68,9 @@ class Redactor:
                 self._forget(session)
             if rewriting.settle(archive, session, now):
                 catalog.forget(self._settings, [session])
+                # What a running capture added to the replaced checkpoints would be ignored.
+                for ledgers in capturing if report.live else ():
+                    ledgers.disown(session)
                 return report
         raise RefusedError(
             f"session {session} is still being written, so it was left as it is: stop its container first"

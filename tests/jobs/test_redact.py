@@ -205,3 +205,20 @@ def test_bad_input_is_refused_without_echoing_it(agent, sync, command, redact, c
     assert command("redact", agent.id, "--text-from", WORD, "--yes") == 2
     assert command("redact", "--detected", "--yes") == 2
     assert WORD not in "".join(capsys.readouterr())
+
+
+def test_a_container_that_runs_on_is_still_captured(daemon, containers, cli, redact, agent, stored):
+    daemon()
+    box = containers.run()
+
+    def say(text):
+        line = json.dumps(
+            {"type": "user", "cwd": agent.cwd, "sessionId": agent.id, "message": {"content": text}}
+        )
+        box.exec("sh", "-c", f"mkdir -p {agent.project}; echo '{line}' >> {agent.transcript}")
+
+    say(WORD)
+    cli.ok("sync", box.name)
+    assert redact() == 0
+    say("LATER")
+    stored(agent, lambda found: b"LATER" in found[agent.transcript])
