@@ -153,13 +153,10 @@ class Timeline:
     def before(self, call: Call) -> Moment:
         """The last checkpoint with the work of every earlier call, and none of this one's."""
         history = self.session.history(call.state.point or self._head)
-        earlier = (c for c in self.calls.values() if c.ended < call.began and not c.abandoned)
-        previous = max(earlier, key=lambda c: c.ended, default=None)
+        previous = self.last_ended(call.began)
         doubts = [f"{call.label} overlaps {other.label}" for other in self.overlapping(call)[:1]]
 
-        def reached(header: Header, other: Call) -> bool:
-            held = self.calls.get(header.summary.call)
-            return bool(held and held.ended >= other.ended)
+        reached = self._reached
 
         def is_early(header: Header) -> bool:
             return header.time <= call.began[0] and not reached(header, call)
@@ -181,6 +178,20 @@ class Timeline:
         elif previous and not reached(headers[index], previous):
             doubts.append(f"no checkpoint holds all the work of {previous.label}")
         return Moment(history[index], call, tuple(doubts), self)
+
+    def last_ended(self, by: _Tick) -> Call | None:
+        earlier = (call for call in self.calls.values() if call.ended < by and not call.abandoned)
+        return max(earlier, key=lambda call: call.ended, default=None)
+
+    def after(self, call: Call) -> Point:
+        """The first checkpoint with all of a call's work, or else the last."""
+        history = self.session.history(self._head)
+        index = _Headers(self.session, history).count(lambda header: not self._reached(header, call))
+        return history[min(index, len(history) - 1)]
+
+    def _reached(self, header: Header, call: Call) -> bool:
+        held = self.calls.get(header.summary.call)
+        return bool(held and held.ended >= call.ended)
 
     def _holds(self, point: Point, call: Call) -> bool:
         """Whether a checkpoint's transcript has the call's line."""

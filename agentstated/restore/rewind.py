@@ -1,21 +1,22 @@
 """Putting a target's conversation and files back to a moment, after saving what they are now."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from math import inf
 from stat import S_ISDIR
 
 from agentstated.agents.registry import is_agent_process
-from agentstated.agents.timeline import Moment, Timeline
+from agentstated.agents.timeline import Call, Moment, Timeline
 from agentstated.archive.records import Entry
 from agentstated.archive.session import Session
 from agentstated.archive.state import State
 from agentstated.errors import RefusedError
 from agentstated.fs.base import Filesystem, Process
-from agentstated.paths import within
+from agentstated.paths import parents, within
 from agentstated.restore.options import RestoreOptions, RestoreReport
 from agentstated.restore.plan import Plan, Verdict, is_folder
 from agentstated.restore.restorer import Image, Restore
-from agentstated.restore.target import TargetItem, is_working_path
+from agentstated.restore.target import TargetItem, is_agent_file, is_working_path
 from agentstated.restore.undo import is_git_ref
 from agentstated.restore.versions import leads_to
 from agentstated.restore.writes import Progress
@@ -26,6 +27,7 @@ from agentstated.settings import Settings
 NOT_THE_AGENTS = "it was changed while no session ran"
 _BOTH = "the session changed it after that moment, and so did someone else"
 _GIT_MOVED = "git's state was changed while no session ran"
+_UNKNOWN = (Verdict.PRECIOUS, Verdict.UNSAVABLE)
 _KEPT_ASIDE = "/refs/agentstated/replaced/"
 # A transcript that was last written this many seconds from its last line shares a clock with the files.
 _SAME_CLOCK = 60
@@ -50,54 +52,19 @@ def rewind(
     timeline = moment.timeline
     if timeline is None or timeline.state.point != job.head:
         timeline = Timeline(session, session.state(job.head))
-    then, head = job.state, job.revealed(timeline.state)
-    others, idle = [head], _changed_while_idle(timeline, then, head)
-    # An earlier restore or rewind may have left the target elsewhere, or on another branch.
-    if (point := job.last_seen() or session.at(None)).id != job.head.id:
-        state = session.state(point)
-        others.append(job.revealed(state))
-        if not leads_to(session, point, job.head):
-            # Until its first call of its own, that branch's past is this one's.
-            theirs = Timeline(session, state)
-            parted = min(
-                (c.began[0] for c in theirs.calls.values() if c.id not in timeline.calls), default=inf
-            )
-            idle |= _changed_while_idle(timeline, then, others[-1], until=parted)
-            idle |= _changed_while_idle(theirs, then, others[-1])
+    then, report = job.state, job.report
+    others, idle = _later_states(job, session, timeline)
     job.undo(others, overrules_git=True, omit={path for path in idle if "/.git/" not in path})
     items = job.find_items()
     _judge_lost_commits(job, items, others, forced=options.force)
-    transcript = job.scan.look(job.transcript)[1] if job.transcript else None
-    sizes = {entry.size for state in others if (entry := state.files.get(state.main))}
-    is_current = bool(transcript and transcript.size in sizes)
-    settled = {path for path, item in items.items() if _is_settled(item, then, others)}
-    unchanged = {path for path in settled if _looks_unchanged(items[path])}
-    verdicts = job.classify({path: item for path, item in items.items() if path not in unchanged})
-    verdicts |= dict.fromkeys(unchanged, Verdict.SAME)
-
-    report = job.report
-    for path, item in list(items.items()):
-        is_unknown = verdicts.get(path) in (Verdict.PRECIOUS, Verdict.UNSAVABLE)
-        if "/.git/" in path and not is_git_ref(path):
-            # Git rewrites its index and its like even when it is only asked to look.
-            if verdicts.get(path) is Verdict.PRECIOUS:
-                verdicts[path] = Verdict.SAME if path in settled else Verdict.EXPENDABLE
-        elif "/.git/" in path:
-            if item.stored in idle and verdicts.get(path) is Verdict.EXPENDABLE:
-                verdicts[path] = Verdict.PRECIOUS
-        elif path in settled and (is_unknown or (is_current and not item.found)):
-            del items[path]
-            report.left[path] = NOT_THE_AGENTS
-            job.scan.kept_folders.add(path.rpartition("/")[0])
-    report.left |= {
-        job.layout.absolute(path): NOT_THE_AGENTS for path in sorted(idle) if "/.git/" not in path
-    }
-    if transcript:
-        # In another place than the session ran in, all files may be newer than it, but not than its restore.
-        ran_here = head.header and head.header.provenance.container == container.short_id
-        since = max(0 if ran_here else transcript.mtime_ns, int(timeline.ended * 1e9))
-        report.left |= dict.fromkeys(_unseen_files(job, fs, items, others, since), NOT_THE_AGENTS)
-    _add_unstored(job, then, head)
+    verdicts = _judge(job, items, then, others, idle)
+    spared = _deleted_while_idle(job, items, timeline, others[0])
+    spared += [job.layout.absolute(path) for path in sorted(idle) if "/.git/" not in path]
+    spared += _unseen_files(job, items, others, timeline, container)
+    for path in spared:
+        items.pop(path, None)
+        report.left[path] = NOT_THE_AGENTS
+    _add_unstored(job, then, others[0])
 
     plan = job.plan(items, verdicts)
     for path in plan.conflicts:
@@ -120,6 +87,71 @@ def _refuse_if_running(processes: Iterable[Process], folder: str) -> None:
     for process in processes:
         if is_agent_process(process.argv) and (not folder or within(process.cwd or "", folder)):
             raise RefusedError(f"the agent is still running there, as process {process.pid}: end it first")
+
+
+def _later_states(job: Restore, session: Session, timeline: Timeline) -> tuple[list[State], set[str]]:
+    """The head, then any other state that the target may be at; and the paths that others wrote in them."""
+    then, head = job.state, job.revealed(timeline.state)
+    others, idle = [head], _changed_while_idle(timeline, then, head)
+    # An earlier restore or rewind may have left the target elsewhere, or on another branch.
+    if (point := job.last_seen() or session.at(None)).id != job.head.id:
+        state = session.state(point)
+        others.append(job.revealed(state))
+        if not leads_to(session, point, job.head):
+            # Until its first call of its own, that branch's past is this one's.
+            theirs = Timeline(session, state)
+            own = (call.began[0] for call in theirs.calls.values() if call.id not in timeline.calls)
+            idle |= _changed_while_idle(timeline, then, others[-1], until=min(own, default=inf))
+            idle |= _changed_while_idle(theirs, then, others[-1])
+    return others, idle
+
+
+def _judge(
+    job: Restore, items: dict[str, TargetItem], then: State, others: Sequence[State], idle: set[str]
+) -> dict[str, Verdict]:
+    """A restore's verdicts, but a path that the session left alone after the moment stays as it is."""
+    transcript = job.scan.look(job.transcript)[1] if job.transcript else None
+    sizes = {entry.size for state in others if (entry := state.files.get(state.main))}
+    is_current = bool(transcript and transcript.size in sizes)
+    settled = {path for path, item in items.items() if _is_settled(item, then, others)}
+    unchanged = {path for path in settled if _looks_unchanged(items[path])}
+    changed = {path: item for path, item in items.items() if path not in unchanged}
+    verdicts = job.classify(changed) | dict.fromkeys(unchanged, Verdict.SAME)
+    for path, item in changed.items():
+        verdict = verdicts.get(path)
+        if is_git_ref(path):
+            if item.stored in idle and verdict is Verdict.EXPENDABLE:
+                verdicts[path] = Verdict.PRECIOUS
+        elif "/.git/" in path:
+            # Git rewrites its index and its like even when it is only asked to look.
+            if verdict is Verdict.PRECIOUS:
+                verdicts[path] = Verdict.SAME if path in settled else Verdict.EXPENDABLE
+        elif path in settled and (verdict in _UNKNOWN or (is_current and not item.found)):
+            del items[path]
+            job.report.left[path] = NOT_THE_AGENTS
+            job.scan.kept_folders.add(path.rpartition("/")[0])
+    return verdicts
+
+
+def _deleted_while_idle(
+    job: Restore, items: Mapping[str, TargetItem], timeline: Timeline, head: State
+) -> list[str]:
+    """The paths that outlived the agent's last work on their folder, and that a later checkpoint lacks."""
+    by_call: dict[Call, list[TargetItem]] = {}
+    last_call = cache(lambda time: timeline.last_ended((time, 0)) if timeline.was_idle(time) else None)
+    for path, item in items.items():
+        if item.found or item.stored in head.files or is_agent_file(item) or "/.git/" in path:
+            continue
+        # A deletion leaves no time but that of the folder.
+        folder = next(filter(None, (job.scan.look(folder)[1] for folder in parents(path))), None)
+        if folder and (call := last_call(folder.mtime_ns / 1e9)):
+            by_call.setdefault(call, []).append(item)
+    paths = []
+    for call, missing in by_call.items():
+        state = job.revealed(timeline.session.state(timeline.after(call)))
+        of_the_base = (head.deleted & head.originals.keys()) - state.deleted
+        paths += [item.path for item in missing if item.stored in state.files or item.stored in of_the_base]
+    return sorted(paths)
 
 
 def _changed_while_idle(timeline: Timeline, then: State, head: State, until: float = inf) -> set[str]:
@@ -178,9 +210,19 @@ def _looks_unchanged(item: TargetItem) -> bool:
 
 
 def _unseen_files(
-    job: Restore, fs: Filesystem, items: Mapping[str, TargetItem], states: Sequence[State], since_ns: int
+    job: Restore,
+    items: Mapping[str, TargetItem],
+    states: Sequence[State],
+    timeline: Timeline,
+    container: Container,
 ) -> Iterator[str]:
     """The files in the working directory that are newer than the conversation, and that it never stored."""
+    header = timeline.state.header
+    if not (header and job.transcript and (transcript := job.scan.look(job.transcript)[1])):
+        return
+    # In another place than the session ran in, all files may be newer than it, but not than its restore.
+    ran_here = header.provenance.container == container.short_id
+    since_ns = max(0 if ran_here else transcript.mtime_ns, int(timeline.ended * 1e9))
     layout = job.layout
     work, home = layout.anchors.get("work", ""), layout.anchors.get("home", "")
     skipped = {layout.absolute(path) for state in states for path in state.skipped}

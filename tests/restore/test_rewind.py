@@ -267,3 +267,18 @@ def test_anothers_file_is_left_by_a_second_rewind_after_capture_has_gone_on_from
     )
     assert list(story.rewind("c1").left) == ["/workspaces/demo/mine"]
     assert (story.work / "mine").exists()
+
+
+def test_a_file_deleted_after_the_turn_stays_deleted_and_the_agents_comes_back(story):
+    story.change({"untouched": None})
+    story.capture()
+    report = story.rewind("c1")
+    assert report.left == {"/workspaces/demo/untouched": NOT_THE_AGENTS}
+    assert sorted(os.listdir(story.work)) == ["deleted", "edited"]
+
+
+def test_run_starts_from_a_call(cli, containers, story, stored):
+    look = containers.arguments(command=["sh", "-c", "cd /workspaces/demo; ls; cat edited"])
+    done = cli("run", "--restore", stored.id, "--before", "2", "--", *look)
+    assert (done.returncode, done.stdout.split()) == (0, ["edited", "passing", "one"])
+    assert cli("run", "--before", "2", "--", *look).returncode == Exit.USAGE
