@@ -1,8 +1,13 @@
+import errno
 import json
 import shutil
 import time
+from types import SimpleNamespace
 
 from agentstated.daemon import doctor as checks
+from agentstated.fs.local import LocalFilesystem
+from agentstated.runtimes.container import Container, Workspace
+from agentstated.runtimes.folder import FolderAccess
 from tests.rig.engine import docker
 from tests.rig.tools import require_root
 
@@ -62,3 +67,21 @@ def test_a_low_inotify_limit_names_the_sysctl(tmp_path, monkeypatch, cli):
     found = checks.of_host(checks.config.load(env=cli.environment()))
     check = next(check for check in found if check.name == "inotify")
     assert "`sysctl fs.inotify.max_user_watches=65536`" in check.detail
+
+
+def test_agent_state_that_cannot_be_read_fails_the_check(agent, monkeypatch):
+    container = Container("c" * 64, "box", Workspace("w", "label"), env={"HOME": "/home/agent"})
+    runtime = SimpleNamespace(attach=lambda *_: FolderAccess(str(agent.root), container))
+    settings = SimpleNamespace(access="auto")
+    assert checks._try_access("box", runtime, container, settings).result == "ok"
+    scan = LocalFilesystem.scan
+
+    def guarded(files, path):
+        # Root, which runs the tests, is refused nothing.
+        if path == agent.project:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return scan(files, path)
+
+    monkeypatch.setattr(LocalFilesystem, "scan", guarded)
+    check = checks._try_access("box", runtime, container, settings)
+    assert (check.exit_code, f"{agent.project}: Permission denied" in check.detail) == (6, True)
