@@ -1,7 +1,7 @@
 """Blocks: one zstd frame each, inside one age file when there are recipients."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -47,7 +47,13 @@ class Codec:
     def encode(self, data: bytes) -> bytes:
         if not hasattr(self._local, "compressor"):
             self._local.compressor = zstandard.ZstdCompressor(level=_LEVEL, write_checksum=True)
-        block: bytes = self._local.compressor.compress(data)
+        return self._encrypted(self._local.compressor.compress(data))
+
+    def encode_stream(self, chunks: Iterable[bytes], size: int) -> bytes:
+        stream = zstandard.ZstdCompressor(level=_LEVEL, write_checksum=True).compressobj(size=size)
+        return self._encrypted(b"".join([*map(stream.compress, chunks), stream.flush()]))
+
+    def _encrypted(self, block: bytes) -> bytes:
         return pyrage.encrypt(block, self._recipients) if self._recipients else block
 
     def open(self, block: bytes, limit: int) -> bytes:

@@ -15,8 +15,8 @@ from agentstated.archive.records import Entry, Piece, Place
 from agentstated.archive.sink import Sink
 from agentstated.archive.state import State
 
-# An object that holds this much of the state is worth a request of its own.
-_LARGE = 2 << 20
+# An object that holds this many of the state's bytes, or of its pieces, is worth a request of its own.
+_LARGE, _MANY = 2 << 20, 2000
 _SMALL_KEPT = 3
 
 
@@ -39,7 +39,8 @@ def scattered(places: Mapping[str, Place]) -> set[str]:
     sizes: Counter[str] = Counter()
     for name, _, length in {place[:3] for place in places.values()}:
         sizes[name] += length
-    small = [(name, size) for name, size in sizes.most_common() if size < _LARGE]
+    pieces = Counter(place[0] for place in places.values())
+    small = [(name, size) for name, size in sizes.most_common() if size < _LARGE and pieces[name] < _MANY]
     rest = sum(size for _, size in small)
     for kept, (_, size) in enumerate(small):
         rest -= size
@@ -49,12 +50,12 @@ def scattered(places: Mapping[str, Place]) -> set[str]:
 
 
 def compact(objects: Objects, sink: Sink, state: State) -> Compacted:
-    """Write a snapshot of `state`, which nothing else may be using."""
+    """Write a snapshot of `state`, which it uses up: pass a copy."""
     assert state.point and state.header
-    live = state.live_places()
-    emptied = scattered(live)
-    moving = {key: place for key, place in live.items() if place[0] in emptied}
-    staying = {key: place for key, place in live.items() if key not in moving}
+    # The state is ours to change, and a large one has no room for copies of its maps.
+    staying = state.places = state.live_places()
+    emptied = scattered(staying)
+    moving = {key: staying.pop(key) for key in [key for key, place in staying.items() if place[0] in emptied]}
     packer = Packer(sink, objects.codec, objects.session, state.point.writer, staying)
     changes, merged = state.whole(), {}
     try:
@@ -63,9 +64,7 @@ def compact(objects: Objects, sink: Sink, state: State) -> Compacted:
             _move(objects, packer, state.originals.values(), moving)
         else:
             copy_blocks(objects, packer, moving)
-        changes.files = changes.files | {
-            p: replace(state.files[p], pieces=new) for p, (_, new) in merged.items()
-        }
+        changes.files.update({p: replace(state.files[p], pieces=new) for p, (_, new) in merged.items()})
         point, header = Point(state.point.writer, state.point.sequence, snapshot=True), state.header
         snapshot = packer.commit(point, state.digest, changes, header.time, header.provenance, header.summary)
     finally:

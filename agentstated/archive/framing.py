@@ -1,8 +1,12 @@
 """The end of a checkpoint object: three blocks (changes, packing, header), then the envelope on a line."""
 
+from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple, TypeVar
 
 import msgspec
+from blake3 import blake3
+from msgspec.structs import asdict, replace
 
 from agentstated.archive.codec import Codec
 from agentstated.archive.names import Point, workspace_key
@@ -10,6 +14,8 @@ from agentstated.archive.records import FORMAT, Changes, Checkpoint, Envelope, H
 from agentstated.errors import DamagedError, NewerFormatError
 
 MAX_RECORD = 512 << 20
+# A map with more entries than the first is encoded in slices of the second.
+_LARGE_MAP, _SLICE = 25_000, 2_000
 
 T = TypeVar("T")
 
@@ -33,13 +39,43 @@ class Sections(NamedTuple):
     packing: Packing
 
 
-def frame(codec: Codec, header: Header, changes: bytes, places: dict[str, Place]) -> tuple[str, bytes]:
-    """The checkpoint's digest, and the bytes that follow its inline data."""
+def encode_record(codec: Codec, record: msgspec.Struct) -> tuple[str, bytes]:
+    """The digest of a record's JSON, and its block. The JSON of a large record is never in memory whole."""
+    maps = {
+        name: value
+        for name, value in asdict(record).items()
+        if isinstance(value, dict) and len(value) > _LARGE_MAP
+    }
+    if not maps:
+        encoded = msgspec.json.encode(record)
+        return digest(encoded), codec.encode(encoded)
+    others = msgspec.to_builtins(replace(record, **{name: {} for name in maps}))
+
+    def chunks() -> Iterator[bytes]:
+        opening = b"{"
+        for name, value in maps.items():
+            yield b'%s"%s":' % (opening, name.encode())
+            items, separator, opening = iter(value.items()), b"{", b"},"
+            while part := dict(islice(items, _SLICE)):
+                yield separator + msgspec.json.encode(part)[1:-1]
+                separator = b","
+        rest = {name: value for name, value in others.items() if name not in maps}
+        yield b"}," + msgspec.json.encode(rest)[1:] if rest else b"}}"
+
+    # A block states its size in advance, so the JSON is made twice.
+    hasher, size = blake3(), 0
+    for chunk in chunks():
+        hasher.update(chunk)
+        size += len(chunk)
+    return hasher.hexdigest(), codec.encode_stream(chunks(), size)
+
+
+def frame(codec: Codec, header: Header, changes: bytes, places: dict[str, Place]) -> tuple[str, list[bytes]]:
+    """The checkpoint's digest, and the bytes that follow its inline data. `changes` is their block."""
     encoded = msgspec.json.encode(header)
-    packing = msgspec.json.encode(Packing(places, codec.fingerprints))
-    blocks = [codec.encode(part) for part in (changes, packing, encoded)]
+    blocks = [changes, encode_record(codec, Packing(places, codec.fingerprints))[1], codec.encode(encoded)]
     envelope = envelope_of(header, digest(encoded), (len(blocks[0]), len(blocks[1]), len(blocks[2])))
-    return envelope.digest, b"".join([*blocks, b"\n", msgspec.json.encode(envelope), b"\n"])
+    return envelope.digest, [*blocks, b"\n%s\n" % msgspec.json.encode(envelope)]
 
 
 def envelope_of(header: Header, own_digest: str, sections: tuple[int, int, int]) -> Envelope:

@@ -5,8 +5,6 @@ from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-import msgspec
-
 from agentstated.archive import framing, names
 from agentstated.archive.codec import Codec
 from agentstated.archive.names import Point
@@ -113,22 +111,23 @@ class Packer:
             for key in framing.pieces_of(changes)
             if (place := inline.get(key) or self.places.get(key))
         }
-        encoded = msgspec.json.encode(changes)
+        changes_digest, block = framing.encode_record(self._codec, changes)
         header = Header(
             self._session,
             point.writer,
             point.sequence,
             parent,
-            digest(encoded),
+            changes_digest,
             round(time, 3),
             provenance,
             summary,
             point.closed,
             round(store_time, 3),
         )
-        own_digest, tail = framing.frame(self._codec, header, encoded, places)
+        own_digest, tail = framing.frame(self._codec, header, block, places)
         self._draft = self._draft or self._sink.draft()
-        self._draft.write(tail)
+        for part in tail:
+            self._draft.write(part)
         self._finish(point.name, inline, {place[0] for place in places.values()})
         return Checkpoint(own_digest, header, changes, places)
 

@@ -8,6 +8,7 @@ from queue import SimpleQueue
 
 from msgspec.structs import replace
 
+from agentstated import heap
 from agentstated.agents.base import Agent
 from agentstated.agents.registry import AGENTS
 from agentstated.capture.context import ContainerContext, Pass
@@ -133,6 +134,7 @@ class ContainerCapture:
     def compact(self) -> None:
         """After the end: leave each session so that a restore takes a handful of requests."""
         deadline = min(self._deadline(), self._clock.monotonic() + _SNAPSHOT_WAIT)
+        heap.trim()
         for session in self._table:
             if session.checkpointer:
                 session.checkpointer.compact(closing=True, wait=max(deadline - self._clock.monotonic(), 0))

@@ -306,7 +306,8 @@ class SessionFiles:
             if not room or self._clock.monotonic() >= until:
                 return
         if queue.batch:
-            queue.batch, self.blocked = None, False
+            # A dict keeps the room of its largest size, so it is replaced.
+            queue.batch, queue.waiting, self.blocked = None, dict(queue.waiting), False
 
     def _read(self, queue: ChangeQueue, batch: list[str], this: Pass) -> Iterator[bool]:
         waiting, reader, main = queue.waiting, self._reader, self.scope.paths.main

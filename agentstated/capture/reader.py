@@ -28,6 +28,8 @@ from agentstated.saver.sqlite import DatabaseBusyError
 _LARGEST_ORIGINAL = 16 << 20
 # A log is compared in full after a rest of this many seconds, and one more for each this many bytes.
 _REST, _REST_BYTES = 5.0, 1 << 20
+# So that entries share one object for each mode.
+_MODES = tuple(range(0o10000))
 # Where a log has grown, this much before its old end is fetched too.
 _TAIL_CONTEXT = 128 << 10
 
@@ -158,8 +160,8 @@ class Reader:
                 self.want_original(stored, path, kind, base)
         # An agent may link a fork's own files to its parent's, which is no concern of either session.
         linked = stat.links > 1 and kind not in CONVERSATION
-        if created or linked:
-            entry = replace(entry, created=created, hard_link=self._inode_name(path, stat) if linked else "")
+        hard_link = self._inode_name(path, stat) if linked else ""
+        entry = replace(entry, mode=_MODES[entry.mode], created=created, hard_link=hard_link)
         self._checkpointer.put(stored, entry)
 
     def _inode_name(self, path: str, stat: Stat) -> str:

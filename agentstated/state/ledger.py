@@ -5,21 +5,26 @@ A ledger is only a cache. One that is lost or damaged costs a comparison with th
 
 import contextlib
 import errno
+import math
 import os
 import shutil
 import struct
+import sys
 import time
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from itertools import islice
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from agentstated.archive import names
 from agentstated.archive.layout import Layout
 from agentstated.archive.names import Point
-from agentstated.archive.records import Checkpoint
+from agentstated.archive.records import Checkpoint, Entry, Place
 from agentstated.archive.state import State
 from agentstated.errors import DamagedError
 from agentstated.settings import DAY, Settings
@@ -31,6 +36,7 @@ _OWN, _RESTORED = ".ledger", ".restored"
 # An empty file that says: what this ledger builds on will never be in the store.
 _DISOWNED = ".disowned"
 _FOLLOWING, _FINISHED, _LISTING = "following", "finished", "listing"
+_PART_FILES = 5_000
 _UNUSED_FOR = 30 * DAY
 
 
@@ -46,6 +52,12 @@ class Ledger(Struct):
     restored: Layout | None = None
     # How many updates followed on disk; None if the last was torn, so that no more may.
     updates: int | None = 0
+    # On disk, this many `_Part`s follow with the files, so that no record is large.
+    parts: int = 0
+
+
+# By stored path: the entry, the places of its pieces, and its fingerprint or None.
+_Part = dict[str, tuple[Entry, list[Place | None], object]]
 
 
 class Update(Struct):
@@ -103,13 +115,8 @@ class Ledgers:
         if not found:
             return None
         try:
-            data = self._path(session, max(found)[1]).read_bytes()
-            first, *updates = records = list(_records(data))
-            ledger = msgspec.msgpack.decode(first, type=Ledger)
-            for record in updates:
-                _apply(ledger, msgspec.msgpack.decode(record, type=Update))
-            whole = sum(_FRAME.size + len(record) for record in records) == len(data)
-            ledger.updates = len(updates) if whole else None
+            with self._path(session, max(found)[1]).open("rb") as file:
+                ledger = _read_ledger(file)
         except (OSError, ValueError, DamagedError):
             return None
         if self.disowned(session):
@@ -126,8 +133,8 @@ class Ledgers:
     def load_listing(self) -> dict[str, dict[str, int]]:
         """What the container's mounts held when they were first scanned. Empty if that has been lost."""
         try:
-            (record,) = _records((self._folder / _LISTING).read_bytes())
-            folders = msgspec.msgpack.decode(record, type=dict[bytes, tuple[bytes, list[int]]])
+            with (self._folder / _LISTING).open("rb") as file:
+                folders = msgspec.msgpack.decode(_read(file), type=dict[bytes, tuple[bytes, list[int]]])
         except (OSError, ValueError):
             return {}
         return {
@@ -143,25 +150,25 @@ class Ledgers:
             for f, marks in listing.items()
         }
         with contextlib.suppress(OSError):
-            self._replace(self._folder / _LISTING, folders)
+            self._replace(self._folder / _LISTING, [folders])
 
-    def _replace(self, path: Path, record: object) -> None:
+    def _replace(self, path: Path, records: Iterable[object]) -> None:
         directory.make_private(self._folder)
         draft = path.with_name(f".{os.urandom(4).hex()}")
         try:
-            _write(draft, os.O_CREAT | os.O_EXCL, record)
+            _write(draft, os.O_CREAT | os.O_EXCL, records)
             draft.rename(path)
         finally:
             draft.unlink(missing_ok=True)
 
     def save(self, session: str, ledger: Ledger) -> None:
-        self._replace(self._path(session, _RESTORED if ledger.restored else _OWN), ledger)
+        self._replace(self._path(session, _RESTORED if ledger.restored else _OWN), _in_parts(ledger))
         self._path(session, _DISOWNED).unlink(missing_ok=True)
         if not ledger.restored:
             self._path(session, _RESTORED).unlink(missing_ok=True)
 
     def append(self, session: str, update: Update) -> None:
-        _write(self._path(session, _OWN), os.O_APPEND, update)
+        _write(self._path(session, _OWN), os.O_APPEND, [update])
 
     def drop(self, session: str) -> None:
         for suffix in (_OWN, _RESTORED, _DISOWNED):
@@ -257,21 +264,50 @@ def forget(settings: Settings, sessions: Collection[str]) -> None:
             ledgers.drop(session)
 
 
-def _write(path: Path, flags: int, record: object) -> None:
-    data = msgspec.msgpack.encode(record)
+def _write(path: Path, flags: int, records: Iterable[object]) -> None:
     with open(os.open(path, os.O_WRONLY | flags, 0o600), "wb") as file:
-        file.writelines((_FRAME.pack(len(data), zlib.crc32(data)), data))
+        for data in map(msgspec.msgpack.encode, records):
+            file.writelines((_FRAME.pack(len(data), zlib.crc32(data)), data))
 
 
-def _records(data: bytes) -> Iterator[memoryview]:
-    view, start = memoryview(data), 0
-    while start < len(data):
-        length, check = _FRAME.unpack(data[start : start + _FRAME.size].ljust(_FRAME.size, b"\xff"))
-        record = view[start + _FRAME.size : start + _FRAME.size + length]
-        if len(record) != length or zlib.crc32(record) != check:
-            return
-        yield record
-        start += _FRAME.size + length
+def _read(file: BinaryIO) -> bytes:
+    """The next record. Raises `ValueError` if it is torn or damaged."""
+    length, check = _FRAME.unpack(file.read(_FRAME.size).ljust(_FRAME.size, b"\xff"))
+    if length > os.fstat(file.fileno()).st_size or zlib.crc32(record := file.read(length)) != check:
+        raise ValueError("a record is torn")
+    return record
+
+
+def _in_parts(ledger: Ledger) -> Iterator[Ledger | _Part]:
+    state, stats = ledger.state, ledger.stats
+    rest = replace(state, files={}, places=state.places_of(state.originals.values()))
+    others = {path: mark for path, mark in stats.items() if path not in state.files}
+    yield replace(ledger, state=rest, stats=others, parts=math.ceil(len(state.files) / _PART_FILES))
+    files = iter(state.files.items())
+    while part := list(islice(files, _PART_FILES)):
+        yield {path: (e, [state.places.get(key) for key, _ in e.pieces], stats.get(path)) for path, e in part}
+
+
+def _read_ledger(file: BinaryIO) -> Ledger:
+    ledger = msgspec.msgpack.decode(_read(file), type=Ledger)
+    state, size = ledger.state, os.fstat(file.fileno()).st_size
+    for _ in range(ledger.parts):
+        for path, (entry, places, mark) in msgspec.msgpack.decode(_read(file), type=_Part).items():
+            state.files[path] = entry
+            if mark is not None:
+                ledger.stats[path] = mark
+            for (key, _), place in zip(entry.pieces, places, strict=True):
+                if place:
+                    state.places[key] = (sys.intern(place[0]), *place[1:])
+    updates = 0
+    while file.tell() < size:
+        try:
+            record = _read(file)
+        except ValueError:
+            return replace(ledger, updates=None)
+        _apply(ledger, msgspec.msgpack.decode(record, type=Update))
+        updates += 1
+    return replace(ledger, updates=updates)
 
 
 def _apply(ledger: Ledger, update: Update) -> None:

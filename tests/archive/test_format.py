@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from agentstated.archive import hints, names
+from agentstated.archive import framing, hints, names, records
 from agentstated.archive.archive import Archive
 from agentstated.archive.codec import Codec
 from agentstated.archive.records import MAX_PIECE
@@ -193,3 +193,15 @@ def test_keys_that_are_not_ours_are_passed_over_and_left():
     assert not prune(archive, max_age=0).failed
     assert archive.store.data.keys() >= set(strays)
     assert names.point(strays[3].removeprefix("sessions/s/")) is None
+
+
+@pytest.mark.parametrize("count", [2, 3, 6, 7])
+@pytest.mark.parametrize("more", [{}, {"removed": ["work/gone"]}], ids=["alone", "with-other-fields"])
+def test_a_record_that_is_encoded_in_slices_reads_back_the_same(count, more, monkeypatch):
+    monkeypatch.setattr(framing, "_LARGE_MAP", 2)
+    monkeypatch.setattr(framing, "_SLICE", 2)
+    files = {f"work/{n}": records.Entry("artifact", 0o644, n) for n in range(count)}
+    changes, codec = records.Changes(files=files, originals=files, **more), Codec()
+    own_digest, block = framing.encode_record(codec, changes)
+    data = codec.open(block, framing.MAX_RECORD)
+    assert records.digest(data) == own_digest and records.parse(data, records.Changes) == changes

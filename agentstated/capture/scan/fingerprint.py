@@ -6,11 +6,13 @@ from agentstated.fs.base import Stat
 
 # It stands for a path that is in the container, but whose stored version no stat vouches for.
 UNVERIFIED = 0
+# Python keeps a larger number in more memory.
+_RANGE = (1 << 60) - 1
 
 
 def fingerprint(stat: Stat) -> int:
     """Always positive. A folder's times move with its entries, so only its mode counts."""
-    return abs(hash((stat.mode,) if S_ISDIR(stat.mode) else stat[:5])) or 1
+    return hash((stat.mode,) if S_ISDIR(stat.mode) else stat[:5]) % _RANGE + 1
 
 
 def is_racy(stat: Stat, now: float, tick_ns: int) -> bool:
