@@ -111,7 +111,10 @@ class SessionFinder(Protocol):
         """`earlier` is where a restore put the session in this container, or where it was last captured."""
 
     def read(self, session: str, path: str, kind: Kind, stat: Stat) -> SessionRef:
-        """Take in a file under one of the session's roots that has changed. It may name more paths."""
+        """Take in a file under one of the session's roots that has changed. It may name more paths.
+
+        Raises `OSError` if those cannot all be known.
+        """
 
 
 def short_title(text: str) -> str:

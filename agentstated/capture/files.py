@@ -50,7 +50,7 @@ class SessionFiles:
         # On the monotonic clock: since when a change has waited.
         self.waiting_since: float | None = None
         self.blocked = False
-        # By mount, why its files could not be listed in the last full scan.
+        # By path, why what lies there or what it points to could not be reached since the last full scan.
         self.unreachable: dict[str, str] = {}
 
     def move_to(self, scope: Scope) -> set[str]:

@@ -35,6 +35,7 @@ _POINTER_DEPTH = 6
 # Checkpoints for the ends of tool calls are at least this many seconds apart.
 _CUT_EVERY = 0.15
 _RETRY_AFTER = 5.0
+_MOST_ERRORS = 10
 # A restore notes its checkpoint first and writes the transcript last. It is given this long to get there.
 _RESTORE_TAKES = 5.0
 
@@ -257,8 +258,11 @@ class SessionCapture:
             if found.kind != "artifact" and found.path != self.ref.transcript:
                 try:
                     ref = self._finder.read(self.id, found.path, found.kind, found.stat)
-                except OSError:
-                    # Storing the file meets the same error, and lists it.
+                except FileNotFoundError:
+                    continue
+                except OSError as error:
+                    if self.files and len(self.files.unreachable) < _MOST_ERRORS:
+                        self.files.unreachable[found.path] = error.strerror or str(error)
                     continue
                 self.ref = self.ref._replace(conversation=ref.conversation, revision=ref.revision)
         if scan.new_checkout:

@@ -115,6 +115,10 @@ class Filesystem(ABC):
         """As `scan`, but it may leave out what is still as the image has it. For a home, or /tmp."""
         return self.scan(path)
 
+    def deleted(self, path: str) -> list[str]:
+        """For use with `scan_changed`: the image's names in this folder that have been deleted."""
+        return []
+
     @abstractmethod
     def open(self, path: str) -> File:
         """Raises `FileNotFoundError` unless the path is a regular file."""

@@ -299,3 +299,80 @@ def test_a_file_that_prune_has_thinned_is_stored_again(agent, sync, command):
     time.sleep(0.01)
     assert command("prune", "--files-max-age", "0") == 0
     assert sync(agent)["a.txt"] == b"bytes"
+
+
+@pytest.mark.parametrize("link", [C, f"{C}/projects", "{project}", "{project}/{id}.jsonl"])
+def test_a_symlink_on_the_way_to_a_transcript_is_followed_and_the_cli_finds_it_after_a_restore(
+    link, agent, sync, command, tmp_path
+):
+    link = agent.path(link.format(project=agent.project, id=agent.id))
+    agent.path("/data").mkdir()
+    link.rename(agent.path("/data/moved"))
+    link.symlink_to("/data/moved")
+    sync(agent)
+    assert command("restore", agent.id, "--to", tmp_path / "out") == 0
+    assert b"hello" in (tmp_path / "out" / agent.transcript[1:]).read_bytes()
+
+
+def test_a_symlink_in_a_sessions_own_folders_brings_its_target(agent, sync):
+    links = {f"{agent.project}/{agent.id}": "own", f"{C}/tasks/{agent.id}": "tasks", agent.scratchpad: "pad"}
+    for link, name in links.items():
+        agent.write(f"/data/{name}/file")
+        agent.path(link).parent.mkdir(parents=True, exist_ok=True)
+        agent.path(link).symlink_to(f"/data/{name}")
+    assert sync(agent).files() >= {*links, *(f"/data/{name}/file" for name in links.values())}
+
+
+@pytest.mark.parametrize(
+    "settings", [f"{C}/settings.json", ".claude/settings.json", ".claude/settings.local.json"]
+)
+def test_auto_memory_is_taken_wherever_a_setting_puts_it(settings, agent, sync):
+    agent.write(settings, '{"autoMemoryDirectory": "~/notes"}')
+    agent.write("/home/agent/notes/MEMORY.md")
+    assert "/home/agent/notes/MEMORY.md" in sync(agent).files("memory")
+
+
+def test_workflows_loops_and_a_teams_tasks_are_taken(agent, sync):
+    paths = {
+        f"{C}/{name}" for name in ("workflows/a.js", "loop.md", "tasks/blue/1.json", "teams/blue/config.json")
+    }
+    for path in paths:
+        agent.write(path)
+    assert sync(agent.record(type="user", teamName="blue")).files() >= paths
+
+
+def test_an_added_folder_is_a_tree_but_one_that_only_holds_others_is_not(agent, sync):
+    snapshot = {"additionalWorkingDirectories": ["/srv/lib", "/tmp", "/home/agent"]}
+    agent.record(type="attachment", attachment={"type": "environment", "snapshot": snapshot})
+    for path in ("/srv/lib/by-shell", "/srv/other", "/tmp/other", "/home/agent/other"):
+        agent.write(path)
+    assert sync(agent).files("artifact") == {"/srv/lib/by-shell"}
+
+
+def test_a_written_file_that_may_hold_credentials_is_listed_with_the_reason(agent, sync):
+    paths = [f"{WORK}/.env", f"{C}/session-env/x.sh", "/home/agent/.ssh/config"]
+    for path in paths:
+        agent.use_write(path)
+    stored = sync(agent)
+    assert all("credential" in stored.skipped[path].reason and path not in stored for path in paths)
+
+
+def test_a_transcript_never_goes_back_to_an_older_copy_of_itself(agent, sync):
+    sync(agent)
+    copy = Agent(agent.root, config="/tmp/claude-resume-1", session=agent.id)
+    copy.write(copy.transcript, agent.path(agent.transcript).read_bytes())
+    os.utime(agent.path(agent.transcript), (time.time() - 60,) * 2)
+    sync(copy.say("second turn"))
+    shutil.rmtree(copy.path(copy.config))
+    stored = sync(agent)
+    assert b"second turn" in stored[agent.transcript] and stored.files() == {agent.transcript}
+
+
+def test_a_deletion_from_the_root_folder_is_seen_through_the_docker_api(containers, cli):
+    require_root()
+    cli.env["AGENTSTATED_ACCESS"] = "exec"
+    box = containers.run("--workdir=/", user="root")
+    agent = Agent(f"/proc/{box.pid}/root", "/").say()
+    box.sh("rm -r /workspaces")
+    cli.ok("sync", box.name)
+    assert Stored(cli, agent.id).deleted == {"/workspaces", WORK}

@@ -2,6 +2,10 @@
 
 import os
 import socket
+import subprocess
+import sys
+
+import pytest
 
 from tests.rig.agents import WORK, Agent, Stored, unpacked
 from tests.rig.tools import require_root
@@ -90,3 +94,41 @@ def test_a_transcript_under_another_workspaces_id_is_a_foreign_branch(daemon, co
     for choice in ({}, {"workspace": "owner"}):
         assert b"forged" not in Stored(cli, agent.id, **choice)[agent.transcript]
     assert "private.txt" not in Stored(cli, agent.id, workspace="intruder")
+
+
+@pytest.mark.parametrize(
+    "closed", ["{config}", "{config}/projects", "{project}", "{transcript}", "{config}/.credentials.json"]
+)
+def test_agent_state_that_cannot_be_read_is_an_error_and_never_no_sessions(closed, agent, cli):
+    agent.write(f"{agent.config}/.credentials.json", "{}")
+    closed = closed.format(**vars(agent))
+    agent.path(closed).chmod(0)
+    # Root reads past any mode, unless it gives up these two capabilities.
+    weak = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
+    command = [*weak, sys.executable, "-m", "agentstated", "sync", "--root", agent.root]
+    done = subprocess.run(command, env=cli.environment(), capture_output=True, text=True, check=False)
+    assert done.returncode == 3 and closed in done.stderr and "Permission denied" in done.stderr
+
+
+def imports_of_imports(agent):
+    agent.write("CLAUDE.md", " ".join(f"@m/{n}.md" for n in range(1000)))
+    for n in range(1000):
+        agent.write(f"m/{n}.md", " ".join(f"@{n}/{k}.md" for k in range(1000)))
+
+
+HOSTILE = {
+    "imports of imports": imports_of_imports,
+    "blank lines": lambda agent: agent.append(agent.transcript, b"\n" * 50_000_000),
+    "one endless line": lambda agent: agent.append(agent.transcript, b'{"a":"' + b"x" * 100_000_000 + b"\n"),
+    "deep import": lambda agent: agent.write("CLAUDE.md", f"@/{'a/' * 1100}x.md"),
+}
+
+
+@pytest.mark.parametrize("kind", HOSTILE)
+def test_what_a_container_supplies_is_read_under_a_cap_on_time_and_memory(kind, agent, cli):
+    HOSTILE[kind](agent)
+    agent.use_write("/tmp/last.txt")
+    command = ["prlimit", "--cpu=10", f"--data={600 << 20}", sys.executable, "-m", "agentstated"]
+    done = subprocess.run([*command, "sync", "--root", agent.root], env=cli.environment(), check=False)
+    assert done.returncode == (3 if kind == "imports of imports" else 0)
+    assert "/tmp/last.txt" in Stored(cli, agent.id)

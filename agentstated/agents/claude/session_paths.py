@@ -1,5 +1,6 @@
 """Works out where one session's files are, from its transcripts, its memory files and the settings."""
 
+import errno
 import math
 import posixpath
 from collections.abc import Collection, Iterable, Iterator
@@ -22,6 +23,7 @@ from agentstated.settings import DAY
 
 _SMALL_FILE = 1 << 20
 _MOST_POINTERS = 1_000
+_TOO_MANY = f"the session has over {_MOST_POINTERS:,} imports and links, so some are not followed"
 
 
 class PathFinder:
@@ -38,6 +40,7 @@ class PathFinder:
         self._read_to: dict[str, tuple[int, int]] = {}
         # By path, what a memory file imports or a symlink leads to.
         self._pointers: dict[str, tuple[Kind, list[str]]] = {}
+        self._imports_read: dict[str, Stat] = {}
         # Answers that are dear through a shell, and seldom change.
         self._settings: dict[str, bytes] = {}
         self._real_folders: dict[str, str] = {}
@@ -73,25 +76,32 @@ class PathFinder:
         if S_ISLNK(stat.mode):
             # Links deeper in a scratchpad are the agent's work, not the way to its state.
             if kind != "scratchpad" or posixpath.basename(path) in ("scratchpad", self._session):
-                self._point(path, kind, [self._resolve(path)])
+                self._point(path, kind, [self._resolve(path)], folders=True)
         elif S_ISREG(stat.mode) and kind == "transcript" and path.endswith(".jsonl"):
             self._read_transcript(path, stat)
-        elif S_ISREG(stat.mode) and kind == "memory" and (locations.can_import(path) or self._pointed(path)):
+        elif S_ISREG(stat.mode) and kind == "memory" and self._imports_read.get(path) != stat:
+            if not (locations.can_import(path) or any(path in to for _, to in self._pointers.values())):
+                return
             text = self._fs.read_if_there(path, _SMALL_FILE) or b""
-            imports = memory.imports(text, posixpath.dirname(path), self.location.project.config.home)
-            self._point(path, kind, [p for p in imports[:_MOST_POINTERS] if not self._is_folder(p)])
+            if b"@" in text and not self._room(path):
+                raise OSError(errno.E2BIG, _TOO_MANY, path)
+            home = self.location.project.config.home
+            self._point(path, kind, memory.imports(text, posixpath.dirname(path), home))
+            self._imports_read[path] = stat
 
-    def _pointed(self, path: str) -> bool:
-        return any(path in targets for _, targets in self._pointers.values())
-
-    def _point(self, path: str, kind: Kind, targets: list[str]) -> None:
+    def _room(self, path: str) -> int:
         """The limit is on all of a session's pointers together, since imports may import in turn."""
-        before = self._pointers.pop(path, (kind, []))[1]
-        room = _MOST_POINTERS - sum(len(others) for _, others in self._pointers.values())
-        if targets := targets[:room]:
-            self._pointers[path] = kind, targets
-        if targets != before:
+        return _MOST_POINTERS - sum(len(to) for other, (_, to) in self._pointers.items() if other != path)
+
+    def _point(self, path: str, kind: Kind, targets: list[str], *, folders: bool = False) -> None:
+        room = self._room(path)
+        kept = [target for target in targets[:room] if folders or not self._is_folder(target)]
+        if kept != self._pointers.pop(path, (kind, []))[1]:
             self._revision += 1
+        if kept:
+            self._pointers[path] = kind, kept
+        if len(targets) > room:
+            raise OSError(errno.E2BIG, _TOO_MANY, path)
 
     def _read_transcript(self, path: str, stat: Stat) -> None:
         inode, offset = self._read_to.get(path, (0, 0))

@@ -252,7 +252,12 @@ class _Walk:
             if (entered := self._enter(folder, entries, stat)) is None:
                 return []
             folder = self._scanner.folders[path] = entered
-            in_base = {} if in_part else folder.base.children(path, entries)
+            if in_part:
+                in_base: Mapping[str, bool] = {
+                    name: bool(folder.base.is_folder(f"/{name}")) for name in self._fs.deleted(path)
+                }
+            else:
+                in_base = folder.base.children(path, entries)
         except OSError as error:
             self._fail(path, folder.stored, error)
             return []

@@ -116,6 +116,10 @@ class ArchiveFilesystem(Filesystem):
             return None
         return dict(self._listings[path]) if path in self._listings else self._list(path)
 
+    def deleted(self, path: str) -> list[str]:
+        gone = (split(changed) for changed, kind in self._changed().items() if kind == DELETED)
+        return [name for folder, name in gone if folder == path]
+
     def scan_changed(self, path: str) -> dict[str, Stat] | None:
         """A full listing means downloading the tree, so the engine's list of changes serves instead."""
         found = self.stat(path)
