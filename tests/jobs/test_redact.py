@@ -1,6 +1,7 @@
 """`redact` leaves the text nowhere, keeps all else, and is safe to kill."""
 
 import json
+import zlib
 from itertools import count
 
 import pyrage
@@ -9,6 +10,10 @@ import pytest
 from agentstated import config
 from agentstated.agents.claude.thinking import signed_spans
 from agentstated.archive.archive import Archive
+from agentstated.archive.records import Changes, Entry, Provenance
+from agentstated.archive.sink import StoreSink
+from agentstated.archive.state import State
+from agentstated.archive.writer import Writer
 from agentstated.redact import detection
 from agentstated.redact.keyring import Keyring
 from agentstated.redact.unsealer import Unsealer
@@ -222,3 +227,35 @@ def test_a_container_that_runs_on_is_still_captured(daemon, containers, cli, red
     assert redact() == 0
     say("LATER")
     stored(agent, lambda found: b"LATER" in found[agent.transcript])
+
+
+def test_branches_stay_in_their_order_and_other_writers_are_left_alone(
+    agent, sync, cli, command, redact, history
+):
+    agent.say(WORD)
+    fork = sync(agent)
+    agent.say("main line")
+    sync(agent)
+    archive = Archive.from_settings(config.load(env=cli.environment()))
+    for state, workspace, text in (
+        (fork.state, fork.state.header.provenance.workspace, WORD),
+        (State(), "else", "clean"),
+    ):
+        writer = Writer(
+            StoreSink(archive.store), archive.codec, agent.id, state, Provenance("other", workspace)
+        )
+        entry = Entry("artifact", 0o600, 0, size=len(text), pieces=(writer.packer.add(text.encode()),))
+        clean = writer.id
+        writer.commit(Changes(files={"work/side": entry}), close=True)
+    before = history()
+    assert redact() == 0 and history() == without(before) and command("verify") == 0
+    branches = fork.session.fresh().branches
+    assert len(branches) == 3 and [branch.name for branch in branches if branch.foreign] == [clean]
+
+
+def test_a_git_object_that_holds_the_text_is_destroyed(agent, sync, cli, redact):
+    path = f"{agent.scratchpad}/objects/ab/{'0' * 38}"
+    agent.write(path, zlib.compress(f"blob 200\0{WORD * 9}".encode()))
+    sync(agent)
+    assert redact() == 0
+    assert not Stored(cli, agent.id)[path].strip(b"*")
