@@ -15,7 +15,7 @@ from agentstated.fs.safe_open import NO_FOLDER, Folder, Handles, fd_path
 from agentstated.fs.symlinks import join, split
 from agentstated.paths import within
 
-MAX_WATCHES = 32_768
+MAX_WATCHES = 131_072
 MAX_HINTS = 10_000
 GONE = In.IN_DELETE_SELF | In.IN_MOVE_SELF
 ENTRIES = In.IN_CREATE | In.IN_DELETE | In.IN_MOVE
