@@ -280,5 +280,5 @@ def test_a_file_deleted_after_the_turn_stays_deleted_and_the_agents_comes_back(s
 def test_run_starts_from_a_call(cli, containers, story, stored):
     look = containers.arguments(command=["sh", "-c", "cd /workspaces/demo; ls; cat edited"])
     done = cli("run", "--restore", stored.id, "--before", "2", "--", *look)
-    assert (done.returncode, done.stdout.split()) == (0, ["edited", "passing", "one"])
+    assert (done.returncode, done.stdout.split()) == (0, ["deleted", "edited", "passing", "one"])
     assert cli("run", "--before", "2", "--", *look).returncode == Exit.USAGE
