@@ -123,6 +123,9 @@ class FinalPass:
         if scanned and this.ended and (context.access.has_file_events or context.container.auto_remove):
             table.observe(Activity(activity.paths), this)
             self._drain(originals=False)
+            for session in table if context.access.dies_with_container else ():
+                with session.boundary():
+                    session.commit(this)
         table.observe(Activity(everything=True), this, deep=True)
         self._drain(originals=False)
         for _ in range(_SECOND_LOOKS):

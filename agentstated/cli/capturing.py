@@ -1,4 +1,4 @@
-"""What the `sync` and `run` commands share: their options, and how their job speaks."""
+"""What the `sync`, `run` and `sidecar` commands share: their options, and how their job speaks."""
 
 import os
 from argparse import ArgumentParser, Namespace
@@ -12,13 +12,14 @@ from agentstated.jobs.deadline import Deadline
 from agentstated.jobs.job import Account, Job
 from agentstated.jobs.requests import Answer, StoreRequest
 from agentstated.redact.env import SHORTEST_NAMED
+from agentstated.runtimes.labels import RESTORE, RESTORE_CHOICES, WORKSPACE
 from agentstated.settings import Settings
 from agentstated.units import parse_duration
 
 _LONGEST_TAGS = 2000
 
 
-def add_options(parser: ArgumentParser) -> None:
+def add_options(parser: ArgumentParser, *, needs_session: bool = True) -> None:
     parser.add_argument(
         "--tag", action="append", default=[], metavar="KEY=VALUE", help="tag the sessions; repeatable"
     )
@@ -38,9 +39,33 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--deadline", metavar="TIME", help="stop storing after this long, such as 30s; transcripts go first"
     )
-    parser.add_argument("--allow-empty", action="store_true", help="finding nothing to keep is no error")
+    parser.set_defaults(allow_empty=not needs_session)
+    if needs_session:
+        parser.add_argument("--allow-empty", action="store_true", help="finding nothing to keep is no error")
     parser.add_argument("--leftovers", metavar="FILE", help="write what the store did not take to this tar")
     parser.add_argument("--summary", metavar="FILE", help="append an account of what was kept, in Markdown")
+
+
+def add_restore_options(parser: ArgumentParser, *, needs_workspace: bool = False) -> None:
+    parser.add_argument(
+        "--workspace", metavar="NAME", required=needs_workspace, help="as the label agentstated.workspace"
+    )
+    parser.add_argument("--restore", metavar="SESSION", help="an id, or `latest` in the workspace")
+    parser.add_argument("--branch", metavar="B", help="restore this branch of it")
+    parser.add_argument("--at", metavar="WHEN", help="restore it as of a checkpoint or a time")
+    parser.add_argument("--before", metavar="CALL", help="restore it as it was just before a tool call")
+
+
+def restore_labels(args: Namespace) -> dict[str, str]:
+    """The labels that those options stand for."""
+    choices = dict(zip(("branch", "at", "before"), RESTORE_CHOICES, strict=True))
+    flags = {"workspace": WORKSPACE, "restore": RESTORE, **choices}
+    for flag in flags:
+        if getattr(args, flag) == "":
+            raise UsageError(f"--{flag} is empty: give it a value, or omit it")
+        if flag in choices and getattr(args, flag) and not args.restore:
+            raise UsageError(f"--{flag} chooses what to restore, so it needs --restore")
+    return {label: value for flag, label in flags.items() if (value := getattr(args, flag))}
 
 
 def options(args: Namespace, settings: Settings) -> CaptureOptions:

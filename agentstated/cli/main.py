@@ -23,6 +23,7 @@ COMMANDS = {
     "rewind": "put conversation and files back to just before a tool call",
     "fork": "make new sessions from any moment of one",
     "run": "create, restore, start, capture and remove a container",
+    "sidecar": "restore and capture the volumes of a Kubernetes pod, from inside it",
     "ls": "list sessions",
     "show": "describe a session and its files",
     "log": "print a session's conversation",

@@ -20,11 +20,7 @@ from agentstated.settings import Settings
 
 def configure(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTIONS] -- DOCKER-RUN-ARGS"
-    parser.add_argument("--workspace", metavar="NAME", help="as the label agentstated.workspace")
-    parser.add_argument("--restore", metavar="SESSION", help="an id, or `latest` in the workspace")
-    parser.add_argument("--branch", metavar="B", help="restore this branch of it")
-    parser.add_argument("--at", metavar="WHEN", help="restore it as of a checkpoint or a time")
-    parser.add_argument("--before", metavar="CALL", help="restore it as it was just before a tool call")
+    capturing.add_restore_options(parser)
     parser.add_argument(
         "--grace", metavar="TIME", help="after a signal, stop the container and store it in this time"
     )
@@ -40,18 +36,10 @@ def run(args: Namespace, settings: Settings) -> int:
     from agentstated.jobs.run import Run
     from agentstated.runtimes.docker import run_args, run_cli
     from agentstated.runtimes.factory import open_runtime
-    from agentstated.runtimes.labels import RESTORE, RESTORE_CHOICES, WORKSPACE
 
     if args.docker[:1] != ["--"]:
         raise UsageError("put -- before Docker's arguments, as in `agentstated run -- IMAGE`")
-    choices = dict(zip(("branch", "at", "before"), RESTORE_CHOICES, strict=True))
-    flags = {"workspace": WORKSPACE, "restore": RESTORE, **choices}
-    for flag in flags:
-        if getattr(args, flag) == "":
-            raise UsageError(f"--{flag} is empty: give it a value, or omit it")
-        if flag in choices and getattr(args, flag) and not args.restore:
-            raise UsageError(f"--{flag} chooses what to restore, so it needs --restore")
-    labels = {label: value for flag, label in flags.items() if (value := getattr(args, flag))}
+    labels = capturing.restore_labels(args)
     arguments = run_args.parse(args.docker[1:], run_cli.help_text)
     options, deadline = capturing.options(args, settings), capturing.deadline(args)
     grace = capturing.seconds(args.grace, "--grace")

@@ -1,4 +1,4 @@
-"""What `sync` and `run` share: capturing, the wait for the store, and the account of what was kept."""
+"""What `sync`, `run` and `sidecar` share: capturing, the wait for the store, and the account."""
 
 import os
 import shlex

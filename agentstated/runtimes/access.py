@@ -51,6 +51,8 @@ class Access(ABC):
     # Listing a folder costs little. Otherwise it may fetch all that lies under the folder.
     cheap_listing = True
     sees_tmpfs_after_exit = True
+    # This process may be killed within a second of the end.
+    dies_with_container = False
     # A file that has shown no change for this many seconds has come to rest.
     quiet_period = 1.0
 

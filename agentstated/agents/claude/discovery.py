@@ -104,7 +104,7 @@ class Discovery:
     def update(self, activity: Activity, *, deep: bool, trees: Collection[str]) -> set[str]:
         """Take in what happened, and return the sessions that it concerns."""
         places = (len(self._candidates), len(self._temp_parents))
-        if deep:
+        if deep or any("/home" in (path, posixpath.dirname(path)) for path in activity.paths):
             self._learn_homes()
         if activity.everything or activity.processes:
             self._learn_processes()
@@ -316,9 +316,6 @@ class Discovery:
                 posixpath.basename(folder) == locations.REGISTRY and posixpath.dirname(folder) in self.configs
             ):
                 registries.add(posixpath.dirname(folder))
-            elif folder == "/home" and not self._importing:
-                self._add(f"{path}/{locations.CONFIG}", path, {})
-                self._scan_all()
         for path in registries & self.configs.keys():
             self._read_registry(path)
 

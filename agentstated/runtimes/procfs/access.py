@@ -1,28 +1,21 @@
 """Direct access to a running container: its root, mounts and first process, all held by handle."""
 
 import os
-import threading
-import time
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING
 
 from agentstated.errors import EngineError, RemovedError
 from agentstated.fs.base import Filesystem, Process
 from agentstated.fs.local import LocalFilesystem
 from agentstated.fs.mappings import inodes_of, mapped_by
 from agentstated.fs.search import SearchScope
-from agentstated.runtimes.access import Access, Activity, FetchedImage
+from agentstated.runtimes.access import Activity, FetchedImage
 from agentstated.runtimes.container import Container
 from agentstated.runtimes.events import EventKind
-from agentstated.runtimes.procfs.exit_delay import loses_files_on_removal, readable
+from agentstated.runtimes.procfs.exit_delay import loses_files_on_removal
 from agentstated.runtimes.procfs.pinned_process import PinnedProcess
 from agentstated.runtimes.procfs.process_table import MAX_PROCESSES, ProcessTable
-
-if TYPE_CHECKING:
-    from agentstated.fs.inotify import Watches
-
-POLL_EVERY = 1.0
+from agentstated.runtimes.procfs.watched_access import WatchedAccess
 
 
 class ContainerFilesystem(LocalFilesystem):
@@ -65,8 +58,7 @@ class ContainerFilesystem(LocalFilesystem):
                 raise RemovedError(f"container {self._name} was removed while its files were being read")
 
 
-class DirectAccess(Access):
-    way = "direct"
+class DirectAccess(WatchedAccess):
     filesystem: ContainerFilesystem
 
     def __init__(
@@ -79,22 +71,17 @@ class DirectAccess(Access):
     ) -> None:
         """Takes over `first`. The two functions ask the engine, where /proc has no answer."""
         self.container = container
-        self._first, self._hold, self._pidfd = first, first.hold, first.pidfd
+        self._first, self._hold = first, first.hold
         self._is_removed, self._fetch_image = is_removed, fetch_image
         self._table = table
-        self._lock = threading.Lock()
-        self._watches: Watches | None = None
-        self._woken = self._new_processes = self._listening = self._removed = self._closed = False
-        self._polled = time.monotonic()
+        self._listening = self._removed = False
         self._image: Filesystem | None = None
         self._fetched: FetchedImage | None = None
         with ExitStack() as stack:
             stack.callback(first.close)
             self.filesystem = ContainerFilesystem(container, table, first, self._lost)
             stack.callback(self.filesystem.close)
-            self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-            stack.callback(os.close, self._wakeup)
-            self._resources = stack.pop_all()
+            super().__init__(first.pidfd, stack)
         self.reason = "its files can be reached through /proc"
         if not first.mount.has_layers(container.layers):
             self.reason += "; its image's layers cannot, so the engine is asked for them, which is slower"
@@ -103,52 +90,14 @@ class DirectAccess(Access):
             advice = first.exit_delay.advice if first.exit_delay else "drop --rm"
             self.exposure = f"it has --rm, and may be removed before its last writes are read: {advice}"
 
-    def watch(self, folder: str) -> None:
-        if self._watches is None:
-            from agentstated.fs.inotify import Watches
-
-            self._watches = Watches(self.filesystem.handles, self._signal_wakeup)
-            self._resources.callback(self._watches.close)
-        self._watches.add(folder)
-
     def wait(self, timeout: float | None) -> Activity:
-        # Cached handles would keep deleted folders alive, and their watches silent.
-        self.filesystem.forget()
         if self._image:
             self._image.forget()
         if not self._listening:
             self._listening = True
             self._table.listen(self._first.group, self._process_started)
             self._resources.callback(self._table.leave, self._process_started)
-        deadline = None if timeout is None else time.monotonic() + timeout
-        while True:
-            poll_at = self._polled + POLL_EVERY if self._watches and self._watches.incomplete else None
-            idle_at = self._fetched.close_if_idle() if self._fetched else None
-            until = min(
-                (moment for moment in (deadline, poll_at, idle_at) if moment is not None), default=None
-            )
-            ready = readable([self._pidfd, self._wakeup], None if until is None else until - time.monotonic())
-            if self._wakeup in ready:
-                os.eventfd_read(self._wakeup)
-            hints, now = Activity(ended=self._pidfd in ready), time.monotonic()
-            if self._watches:
-                hints.paths, hints.everything = self._watches.take()
-            with self._lock:
-                hints.processes, woken = self._new_processes, self._woken
-                self._new_processes = self._woken = False
-            # At the end, the last events may still be on their way.
-            if hints.ended or (poll_at is not None and now >= poll_at):
-                hints.everything, self._polled = True, now
-            if woken or hints != Activity() or (deadline is not None and now >= deadline):
-                return hints
-
-    def linger(self, seconds: float) -> None:
-        readable([self._pidfd], seconds)
-
-    def wake(self) -> None:
-        with self._lock:
-            self._woken = True
-        self._signal_wakeup()
+        return super().wait(timeout)
 
     def notify(self, kind: EventKind) -> None:
         # An exit that the engine reports may be that of an earlier run. The pidfd cannot be mistaken.
@@ -178,11 +127,6 @@ class DirectAccess(Access):
             self._hold.drop()
         return None
 
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-        self._resources.close()
-
     def _lost(self) -> bool:
         """The engine is asked last. Podman's answer waits for our hold, and a stopping Docker gives none.
 
@@ -193,12 +137,5 @@ class DirectAccess(Access):
             self._removed = self._is_removed()
         return self._removed
 
-    def _process_started(self) -> None:
-        with self._lock:
-            self._new_processes = True
-        self._signal_wakeup()
-
-    def _signal_wakeup(self) -> None:
-        with self._lock:
-            if not self._closed:
-                os.eventfd_write(self._wakeup, 1)
+    def _close_idle(self) -> float | None:
+        return self._fetched.close_if_idle() if self._fetched else None
