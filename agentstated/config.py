@@ -8,9 +8,10 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, get_args, get_origin
 
 import msgspec
+from msgspec.structs import replace
 
-from agentstated.errors import UsageError
-from agentstated.settings import Section, Settings
+from agentstated.errors import TenantError, UsageError
+from agentstated.settings import Section, Settings, StoreSettings, Tenant, same_store
 from agentstated.units import parse_duration, parse_size
 
 PREFIX = "AGENTSTATED_"
@@ -20,6 +21,16 @@ MACHINE_ID = "/etc/machine-id"
 MAX_FILE_SIZE = 1 << 20
 
 _PATHS = ("store", "state_dir", "encryption.identity_file", "secrets.key_file")
+# The fields of `Settings` that no single name sets.
+_DERIVED = ("tenants", "only_store", "other_paths")
+# A tenant inherits each setting that it leaves out, except those that make sense only together.
+_NOT_INHERITED_WITH = {
+    "encryption": ("encryption.recipients", "encryption.identity_file"),
+    "retention": tuple(
+        f"retention.{name}" for name in ("max_age", "files_max_age", "max_per_workspace", "max_size")
+    ),
+    "s3.server_side_encryption": ("s3.kms_key_id",),
+}
 _S3_URL = r"s3://[A-Za-z0-9][A-Za-z0-9._-]{1,254}(/(?!\.\.?(/|$))[^/\x00-\x1f\x7f]+)*/?"
 _ENDPOINT_URL = r"https?://[^/@\s]+(/\S*)?"
 
@@ -43,24 +54,116 @@ def load(
     }
     file = find_file(path, env)
     given["secrets.key_file"] = _Given(_default_key_file(file, env), "default")
-    if file:
-        given |= _from_file(file)
+    given |= _from_file(file) if file else {}
+    entries = given.pop("tenants", None)
     given |= _from_environment(env)
-    given |= {name: _Given(value, "command line") for name, value in overrides.items() if value is not None}
+    flags = {name: _Given(value, "command line") for name, value in overrides.items() if value is not None}
+    named = flags.pop("store", None)
+    only_store = str(_read("store", named, env)) if named else None
+    tenants = _tenants(entries, given, flags, env) if entries else ()
+    if named and only_store and not any(same_store(only_store, tenant.own.store) for tenant in tenants):
+        given["store"] = named
+    settings = replace(_settings(given | flags, env), tenants=tenants)
+    _check_stores(settings)
+    return replace(settings, only_store=only_store) if tenants else settings
 
+
+def _settings(given: Mapping[str, _Given], env: Mapping[str, str]) -> Settings:
     tree: dict[str, Any] = {}
     for name, item in given.items():
         section, _, key = name.rpartition(".")
         (tree.setdefault(section, {}) if section else tree)[key] = _read(name, item, env)
     settings = msgspec.convert(tree, Settings)
     if settings.s3.kms_key_id and settings.s3.server_side_encryption not in ("aws:kms", "aws:kms:dsse"):
-        raise UsageError('s3.kms_key_id would be ignored; set s3.server_side_encryption to "aws:kms" as well')
-    for name, folder in (("store", settings.store), ("state_dir", settings.state_dir)):
-        if f"{settings.secrets.key_file}/".startswith(folder.rstrip("/") + "/"):
-            raise UsageError(
-                f"secrets.key_file {settings.secrets.key_file} lies in {name}; move it elsewhere"
-            )
+        origin = given["s3.kms_key_id"].origin
+        raise UsageError(
+            f's3.kms_key_id would be ignored ({origin}); set s3.server_side_encryption to "aws:kms" as well'
+        )
     return settings
+
+
+def _tenants(
+    entries: _Given, inherited: Mapping[str, _Given], flags: Mapping[str, _Given], env: Mapping[str, str]
+) -> tuple[Tenant, ...]:
+    listed = entries.value if isinstance(entries.value, list) else [entries.value]
+    claimed = tuple(pattern for entry in listed for pattern in _patterns(entry))
+    tenants: list[Tenant] = []
+    try:
+        if listed is not entries.value or not all(isinstance(entry, dict) for entry in listed):
+            raise UsageError(f"bad value for tenants ({entries.origin}): begin each entry with [[tenants]]")
+        for number, entry in enumerate(listed, 1):
+            origin = f"[[tenants]] entry {number} in {entries.origin}"
+            patterns = _workspaces(entry, origin, [p for tenant in tenants for p in tenant.workspaces])
+            own = {name: _Given(value, origin, entries.base) for name, value in _flatten(entry)}
+            del own["workspaces"]
+            _check_names(own, origin)
+            dropped = [name for key in (*entry, *own) for name in _NOT_INHERITED_WITH.get(key, ())]
+            kept = {name: item for name, item in inherited.items() if name not in dropped}
+            tenants.append(Tenant(patterns, _store_part(_settings({**kept, **own, **flags}, env))))
+    except UsageError as error:
+        raise TenantError(str(error), claimed) from None
+    return tuple(tenants)
+
+
+def _patterns(entry: object) -> tuple[str, ...]:
+    value = entry.get("workspaces") if isinstance(entry, dict) else None
+    return tuple(item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str))
+
+
+def _workspaces(entry: dict[str, Any], origin: str, earlier: list[str]) -> tuple[str, ...]:
+    """A pattern that cannot match as it was meant to would send its workspaces to another store."""
+    patterns = _patterns(entry)
+    if not patterns or entry["workspaces"] not in (patterns[0], list(patterns)):
+        raise UsageError(f'{origin} needs workspaces: a pattern such as "acme/*", or a list of them')
+    for pattern in patterns:
+        problem = None
+        if not pattern or pattern != pattern.strip() or not pattern.isprintable():
+            problem = "is empty, or has a space at an end or an invisible character"
+        elif re.search(r"[,{|]|\[[^]]*$|^\^|\$$", pattern):
+            problem = "is no shell-style pattern: use *, ? and [...], and a list for several"
+        elif any(
+            pattern == other or (re.fullmatch(r"[^*?[]*\*+", other) and pattern.startswith(other.rstrip("*")))
+            for other in earlier
+        ):
+            problem = "would never match, since an earlier entry takes all of its workspaces: put it first"
+        if problem:
+            raise UsageError(f"bad value for workspaces ({origin}): {pattern!r} {problem}")
+    return patterns
+
+
+def _check_names(own: Iterable[str], origin: str) -> None:
+    for name in own:
+        if name not in setting_types():
+            raise _unknown(name, origin, _closest(name, setting_types(), 0.6))
+        if name.partition(".")[0] not in StoreSettings.__struct_fields__:
+            raise UsageError(f"a tenant cannot have its own {name} ({origin}); set it above the first entry")
+    if "store" not in own:
+        raise UsageError(f"{origin} needs a store")
+
+
+def _store_part(settings: Settings) -> StoreSettings:
+    return StoreSettings(**{name: getattr(settings, name) for name in StoreSettings.__struct_fields__})
+
+
+def _check_stores(settings: Settings) -> None:
+    """The spool and the caches are kept by a store's address, and a retention policy covers a whole store."""
+    claimed = tuple(pattern for tenant in settings.tenants for pattern in tenant.workspaces)
+    parts = [_store_part(settings), *(tenant.own for tenant in settings.tenants)]
+    by_place: dict[str, StoreSettings] = {}
+    for part in parts:
+        part = replace(part, store=part.store.rstrip("/") or "/")
+        place = os.path.realpath(part.store) if part.store.startswith("/") else part.store
+        if by_place.setdefault(place, part) != part:
+            raise TenantError(
+                f"the store {part.store} is given twice, with different settings: "
+                "give each of the [[tenants]] a folder or prefix of its own",
+                claimed,
+            )
+    folders = [*(("store", part.store) for part in parts), ("state_dir", settings.state_dir)]
+    for key_file in {part.secrets.key_file for part in parts}:
+        for name, folder in folders:
+            if f"{key_file}/".startswith(folder.rstrip("/") + "/"):
+                raise TenantError(f"secrets.key_file {key_file} lies in {name}; move it elsewhere", claimed)
 
 
 def _default_key_file(config_file: str | None, env: Mapping[str, str]) -> str:
@@ -108,7 +211,7 @@ def setting_types() -> dict[str, Any]:
             types |= {
                 f"{field.name}.{inner.name}": inner.type for inner in msgspec.structs.fields(field.type)
             }
-        else:
+        elif field.name not in _DERIVED:
             types[field.name] = field.type
     return types
 
@@ -137,7 +240,11 @@ def _from_file(path: str) -> dict[str, _Given]:
 
 def _flatten(document: dict[str, Any]) -> Iterator[tuple[str, object]]:
     for name, value in document.items():
-        if isinstance(value, dict) and (value or name in _sections()):
+        if (
+            isinstance(value, dict)
+            and name not in ("tenants", "workspaces")
+            and (value or name in _sections())
+        ):
             yield from ((f"{name}.{key}", inner) for key, inner in value.items())
         else:
             yield name, value
@@ -173,7 +280,7 @@ def _unknown(name: str, origin: str, closest: str | None) -> UsageError:
 
 def _read(name: str, given: _Given, env: Mapping[str, str]) -> object:
     if name not in setting_types():
-        raise _unknown(name, given.origin, _closest(name, setting_types(), 0.6))
+        raise _unknown(name, given.origin, _closest(name, (*setting_types(), "tenants"), 0.6))
     try:
         value = _convert(name, given)
         _check(name, value)

@@ -30,6 +30,15 @@ class UsageError(Error):
     exit_code = Exit.USAGE
 
 
+class TenantError(UsageError):
+    """The `[[tenants]]` entries cannot be honoured."""
+
+    def __init__(self, message: str, workspaces: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        # The patterns that could be read from them.
+        self.workspaces = workspaces
+
+
 class NotFoundError(Error):
     """No such session, checkpoint, branch, file or container."""
 

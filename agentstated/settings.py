@@ -1,8 +1,11 @@
 """Every setting and its default. config.example.toml explains them; `config.load` fills them in."""
 
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import asdict, replace
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 MINUTE, HOUR, DAY = 60, 3600, 86400
@@ -82,6 +85,30 @@ class MetricsSettings(Section, frozen=True):
     address: str = "127.0.0.1"
 
 
+class StoreSettings(Section, frozen=True):
+    """The settings that a tenant has for itself."""
+
+    store: str
+    s3: S3Settings
+    encryption: EncryptionSettings
+    secrets: SecretsSettings
+    retention: RetentionSettings
+
+
+class Tenant(Section, frozen=True):
+    # Shell-style patterns, in which `*` also matches a slash.
+    workspaces: tuple[str, ...]
+    own: StoreSettings
+
+
+def matches(workspace: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(workspace, pattern) for pattern in patterns)
+
+
+def same_store(first: str, second: str) -> bool:
+    return first.rstrip("/") == second.rstrip("/")
+
+
 class Settings(Section, frozen=True, kw_only=True):
     store: str
     state_dir: str
@@ -100,3 +127,30 @@ class Settings(Section, frozen=True, kw_only=True):
     secrets: SecretsSettings = SecretsSettings()
     retention: RetentionSettings = RetentionSettings()
     metrics: MetricsSettings = MetricsSettings()
+    tenants: tuple[Tenant, ...] = ()
+    # These two are not settings. The store that a flag has confined a command to:
+    only_store: str | None = None
+    # In one store's settings, all the tenants' stores and keys, which capture must leave out as well.
+    other_paths: tuple[str, ...] = ()
+
+    def for_workspace(self, name: str) -> "Settings":
+        """The settings of the store that a workspace's sessions go to. The first tenant that matches wins."""
+        return self._of(next((tenant for tenant in self.tenants if matches(name, tenant.workspaces)), None))
+
+    def every_store(self) -> list["Settings"]:
+        """The settings of each store, the default one first."""
+        return list({each.store.rstrip("/"): each for each in map(self._of, (None, *self.tenants))}.values())
+
+    def stores(self, workspace: str | None = None) -> list["Settings"]:
+        """The settings of each store that a command looks in, given the workspace that it names."""
+        if self.only_store:
+            return [each for each in self.every_store() if same_store(each.store, self.only_store)]
+        return self.every_store() if workspace is None else [self.for_workspace(workspace)]
+
+    def _of(self, tenant: Tenant | None) -> "Settings":
+        if not self.tenants:
+            return self
+        owners: list[Settings | StoreSettings] = [self, *(each.own for each in self.tenants)]
+        paths = tuple(path for each in owners for path in (each.store, each.secrets.key_file) if path)
+        own = asdict(tenant.own) if tenant else {}
+        return replace(self, tenants=(), only_store=None, other_paths=paths, **own)

@@ -51,6 +51,7 @@ class ContainerCapture:
     ) -> None:
         """`deadline` gives the monotonic time by which to have read the end. It may move while we read."""
         self._context = ContainerContext(destination, access, options, clock)
+        self.store = destination.store.url
         self._access, self._clock, self._options = access, clock, options
         self._deadline, self._progress = deadline, progress
         self._table = SessionTable(self._context, agents, options)

@@ -66,6 +66,7 @@ class ContainerContext:
         self.our_folders = _our_folders(
             settings, {m.source: m.path for m in container.mounts if m.type == "bind"}, options.root
         )
+        self.tags = labels.tags(container.labels)
         self.retain = _retain(container.labels, container.name)
         # On the monotonic clock: the last sign of progress in the present pass. None between passes.
         self.heartbeat: float | None = None
@@ -151,7 +152,7 @@ def _our_folders(settings: Settings, mounts: dict[str, str], root: str | None) -
     """Where the container sees our state, our store and our key."""
     ours = [
         os.path.realpath(path)
-        for path in (settings.state_dir, settings.store, settings.secrets.key_file)
+        for path in (settings.state_dir, settings.store, settings.secrets.key_file, *settings.other_paths)
         if path and path[0] == "/"
     ]
     return frozenset(

@@ -353,7 +353,7 @@ class SessionCapture:
             before,
             title=self._masked_title() or before.title,
             gaps=gaps,
-            tags=before.tags | this.options.tags,
+            tags=before.tags | context.tags | this.options.tags,
             retain=next((value for value in (retain, context.retain) if value is not None), before.retain),
             spoken=self._spoken if spoke and self._spoken else before.spoken,
             call=self._call,

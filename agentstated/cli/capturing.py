@@ -13,10 +13,9 @@ from agentstated.jobs.job import Account, Job
 from agentstated.jobs.requests import Answer, StoreRequest
 from agentstated.redact.env import SHORTEST_NAMED
 from agentstated.runtimes.labels import RESTORE, RESTORE_CHOICES, WORKSPACE
+from agentstated.runtimes.labels import LONGEST_TAGS
 from agentstated.settings import Settings
 from agentstated.units import parse_duration
-
-_LONGEST_TAGS = 2000
 
 
 def add_options(parser: ArgumentParser, *, needs_session: bool = True) -> None:
@@ -75,8 +74,8 @@ def options(args: Namespace, settings: Settings) -> CaptureOptions:
         if not (key and equals):
             raise UsageError(f"--tag takes KEY=VALUE, not {tag!r}")
         tags[key] = value
-    if sum(map(len, args.tag)) > _LONGEST_TAGS:
-        raise UsageError(f"the tags are over {_LONGEST_TAGS} characters together")
+    if sum(map(len, args.tag)) > LONGEST_TAGS:
+        raise UsageError(f"the tags are over {LONGEST_TAGS} characters together")
     Globs((*args.include, *settings.capture.include, *settings.capture.exclude)).check()
     names = (
         *(name.strip() for given in args.mask_env for name in given.split(",")),
@@ -105,7 +104,7 @@ def deadline(args: Namespace) -> Deadline:
 
 
 def open_job(args: Namespace, settings: Settings, options: CaptureOptions, deadline: Deadline) -> Job:
-    reporter = _Terminal(args.summary, settings.store, options.tags)
+    reporter = _Terminal(args.summary, options.tags)
     return Job(
         settings,
         options,
@@ -124,8 +123,8 @@ def _ask_daemon(state_dir: str, request: StoreRequest, timeout: float) -> Answer
 
 
 class _Terminal:
-    def __init__(self, summary: str | None, store: str, tags: dict[str, str]) -> None:
-        self._summary, self._store, self._tags = summary, store, tags
+    def __init__(self, summary: str | None, tags: dict[str, str]) -> None:
+        self._summary, self._tags = summary, tags
         self._bar: terminal.Progress | None = None
 
     def say(self, text: str) -> None:
@@ -142,7 +141,7 @@ class _Terminal:
             return
         try:
             with open(self._summary, "a", encoding="utf-8") as file:
-                file.write(markdown(account, self._store, self._tags))
+                file.write(markdown(account, account.store, self._tags))
         except OSError as error:
             # This must not hide a failure of the job itself.
             terminal.warn(f"cannot write {self._summary}: {error.strerror}")

@@ -8,6 +8,7 @@ examples:
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 
 from agentstated.archive import names
 from agentstated.archive.archive import Archive
@@ -17,7 +18,8 @@ from agentstated.archive.names import Point
 from agentstated.archive.parallel import ahead
 from agentstated.archive.session import UNREADABLE
 from agentstated.cli import terminal
-from agentstated.errors import Exit, NotFoundError
+from agentstated.cli.tenants import EachStore
+from agentstated.errors import NotFoundError
 from agentstated.settings import Settings
 from agentstated.units import format_size
 
@@ -45,34 +47,14 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace, settings: Settings) -> int:
-    archive = Archive.from_settings(settings)
-    wanted = None if args.workspace is None else names.workspace_key(args.workspace)
-    workspaces: dict[str, _Workspace] = {}
-    # One header for each workspace is enough to learn its name.
-    samples: dict[str, tuple[str, Point]] = {}
-    for key, head, row in ahead(_measure, (h for h in inventory.list_store(archive) if not h.emptied)):
-        if wanted in (None, key):
-            workspace = workspaces.setdefault(key, _Workspace(args.workspace or key or _NO_WORKSPACE))
-            workspace.size += row.size
-            workspace.sessions.append(row)
-            if head and wanted is None:
-                samples[key] = (row.id, head)
-    if wanted and not workspaces:
-        raise NotFoundError(f"there is no session in workspace {args.workspace}: `agentstated du` lists them")
-
-    def name(key: str) -> None:
-        session, head = samples[key]
-        with suppress(*UNREADABLE):
-            workspaces[key].workspace = archive.session(session).header(head).provenance.workspace
-
-    list(ahead(name, samples))
-    found = sorted(workspaces.values(), key=lambda workspace: -workspace.size)
+    stores = EachStore(settings, lambda own: _workspaces(own, args.workspace))
+    found = sorted(chain.from_iterable(stores), key=lambda workspace: -workspace.size)
     for workspace in found:
         workspace.sessions.sort(key=lambda session: -session.size)
     total = sum(workspace.size for workspace in found)
     if args.json:
         terminal.print_json({"size": total, "workspaces": found})
-        return Exit.OK
+        return stores.exit_code
     rows: list[tuple[str, int, str]] = []
     for workspace in found:
         sessions = workspace.sessions
@@ -83,7 +65,32 @@ def run(args: Namespace, settings: Settings) -> int:
         )
     rows.append((format_size(total), sum(s.objects for w in found for s in w.sessions), "total"))
     terminal.print_table(("SIZE", "OBJECTS", "WORKSPACE / SESSION"), rows)
-    return Exit.OK
+    return stores.exit_code
+
+
+def _workspaces(settings: Settings, workspace_name: str | None) -> list[_Workspace]:
+    archive = Archive.from_settings(settings)
+    wanted = None if workspace_name is None else names.workspace_key(workspace_name)
+    workspaces: dict[str, _Workspace] = {}
+    # One header for each workspace is enough to learn its name.
+    samples: dict[str, tuple[str, Point]] = {}
+    for key, head, row in ahead(_measure, (h for h in inventory.list_store(archive) if not h.emptied)):
+        if wanted in (None, key):
+            workspace = workspaces.setdefault(key, _Workspace(workspace_name or key or _NO_WORKSPACE))
+            workspace.size += row.size
+            workspace.sessions.append(row)
+            if head and wanted is None:
+                samples[key] = (row.id, head)
+    if wanted and not workspaces:
+        raise NotFoundError(f"there is no session in workspace {workspace_name}: `agentstated du` lists them")
+
+    def name(key: str) -> None:
+        session, head = samples[key]
+        with suppress(*UNREADABLE):
+            workspaces[key].workspace = archive.session(session).header(head).provenance.workspace
+
+    list(ahead(name, samples))
+    return list(workspaces.values())
 
 
 def _measure(listing: SessionListing) -> tuple[str, Point | None, _Session]:

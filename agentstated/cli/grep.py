@@ -6,10 +6,12 @@ examples:
   agentstated grep TODO --kind artifact --session 3f2a
 """
 
+import heapq
 from argparse import ArgumentParser, Namespace
 
 from agentstated.archive.records import KINDS
 from agentstated.cli import filters, terminal
+from agentstated.cli.tenants import EachStore
 from agentstated.errors import Exit
 from agentstated.review.search import Match, Results, search
 from agentstated.settings import Settings
@@ -30,9 +32,9 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="an array with an object for each match")
 
 
-def run(args: Namespace, settings: Settings) -> int:
+def _search(args: Namespace, settings: Settings) -> Results:
     archive = open_archive(settings)
-    results = search(
+    return search(
         archive,
         settings,
         args.pattern,
@@ -49,13 +51,21 @@ def run(args: Namespace, settings: Settings) -> int:
         refresh=args.refresh,
         on_progress=filters.Counter("reading"),
     )
+
+
+def run(args: Namespace, settings: Settings) -> int:
+    found = list(stores := EachStore(settings, lambda own: _search(args, own)))
+    dated = ([(results.rows[match.session].time, match) for match in results.matches] for results in found)
+    matches = [match for _, match in heapq.merge(*dated, key=lambda pair: -pair[0])][: args.limit]
     if args.json:
-        terminal.print_json(results.matches)
+        terminal.print_json(matches)
     else:
-        for match in results.matches:
+        for match in matches:
             print(_line(match, args.files_with_matches))
-    _report(results)
-    return Exit.PARTIAL if results.problems else Exit.OK if results.matches else Exit.FAILED
+    for results in found:
+        _report(results)
+    partial = any(results.problems for results in found)
+    return stores.exit_code or (Exit.PARTIAL if partial else Exit.OK if matches else Exit.FAILED)
 
 
 def _line(match: Match, name_only: bool) -> str:

@@ -6,13 +6,15 @@ examples:
   agentstated ls --tag run=4711 --json
 """
 
+import heapq
 import os
 from argparse import ArgumentParser, Namespace
 
 from agentstated import config
 from agentstated.cli import filters, terminal
+from agentstated.cli.tenants import EachStore
 from agentstated.daemon.systemd import SERVICE_DIR
-from agentstated.errors import Error, Exit, StoreError
+from agentstated.errors import Error, StoreError
 from agentstated.review.catalog import Catalog, Row
 from agentstated.settings import Settings
 from agentstated.spool.overlay import open_archive
@@ -32,27 +34,37 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace, settings: Settings) -> int:
     if settings.store.startswith(SERVICE_DIR + "/") and _is_closed(SERVICE_DIR):
         raise StoreError(f"the store {settings.store} is the system service's: run `sudo agentstated ls`")
-    catalog = Catalog(open_archive(settings), settings, filters.Counter("reading"))
     limit = args.limit or (None if args.all or args.json else SHOWN)
-    rows = catalog.rows(args.workspace, dict(args.tag), args.since, args.until, limit, refresh=args.refresh)
+
+    def list_store(own: Settings) -> tuple[Catalog, list[Row]]:
+        catalog = Catalog(open_archive(own), own, filters.Counter("reading"))
+        tags = dict(args.tag)
+        return catalog, catalog.rows(
+            args.workspace, tags, args.since, args.until, limit, refresh=args.refresh
+        )
+
+    listed = list(stores := EachStore(settings, list_store))
+    catalogs = [catalog for catalog, _ in listed]
+    found = list(heapq.merge(*(rows for _, rows in listed), key=lambda row: (row.time, row.id), reverse=True))
+    rows, known = found[:limit], sum(len(catalog.ids) for catalog in catalogs)
     narrowed = any(value is not None for value in (args.workspace, args.since, args.until)) or args.tag
     if args.json:
         terminal.print_json(rows)
     elif rows:
         heading = ("SESSION", "LAST ACTIVITY", "STATE", "SIZE", "BRANCHES", "WORKSPACE", "TITLE")
         terminal.print_table(heading, map(_cells, rows))
-        if catalog.truncated and not args.limit:
-            more = f"{len(catalog.ids) - len(rows)} more" if catalog.whole and not narrowed else "the rest"
+        if (rows != found or any(catalog.truncated for catalog in catalogs)) and not args.limit:
+            counted = all(catalog.whole for catalog in catalogs) and not narrowed
+            more = f"{known - len(rows)} more" if counted else "the rest"
             terminal.warn(f"these are the newest {len(rows)}; --all lists {more}")
-    else:
-        terminal.warn("no session matches" if catalog.ids else f"there is no session in {settings.store} yet")
-    if catalog.undecided:
-        terminal.warn(
-            f"the tags of {len(catalog.undecided)} sessions cannot be read: `agentstated ls` says why"
-        )
-    if not catalog.ids and (advice := service_advice(settings)):
+    elif not stores.exit_code:
+        where = "any store" if settings.tenants else settings.store
+        terminal.warn("no session matches" if known else f"there is no session in {where} yet")
+    if undecided := sum(len(catalog.undecided) for catalog in catalogs):
+        terminal.warn(f"the tags of {undecided} sessions cannot be read: `agentstated ls` says why")
+    if not known and (advice := service_advice(settings)):
         terminal.warn(advice)
-    return Exit.OK
+    return stores.exit_code
 
 
 def _cells(row: Row) -> tuple[object, ...]:

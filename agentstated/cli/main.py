@@ -115,6 +115,10 @@ def _run(argv: Sequence[str]) -> int:
         from agentstated.runtimes.factory import join_rootless_engine
 
         join_rootless_engine()
+    if settings.tenants:
+        from agentstated.cli.tenants import narrow
+
+        settings = narrow(args, settings)
     code: int = import_module(f"agentstated.cli.{args.command}").run(args, settings)
     return code
 

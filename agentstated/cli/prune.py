@@ -5,6 +5,7 @@ It exits with 3 if a damaged session had to be left alone.
 
 examples:
   agentstated prune --dry-run
+  agentstated prune --workspace acme/shop --max-per-workspace 20
   agentstated prune --max-age 90d --files-max-age 14d --all-hosts
 """
 
@@ -15,6 +16,7 @@ from agentstated import config
 from agentstated.archive.archive import Archive
 from agentstated.archive.maintenance import pruning
 from agentstated.cli import terminal
+from agentstated.cli.tenants import EachStore
 from agentstated.errors import Exit
 from agentstated.settings import Settings
 from agentstated.spool.overlay import SpooledStore
@@ -30,6 +32,7 @@ _LIMITS = (
 
 
 def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("--workspace", metavar="NAME", help="only this workspace's sessions")
     parser.add_argument("--dry-run", action="store_true", help="print the plan and change nothing")
     parser.add_argument("--json", action="store_true", help="print the report as an object")
     for name, metavar, text in _LIMITS:
@@ -46,9 +49,16 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace, settings: Settings) -> int:
-    archive = Archive.from_settings(settings)
-    host, spooled = config.host_id(settings), SpooledStore(archive.store, settings.state_dir).holds
-    report = pruning.prune(archive, settings.retention, host, dry_run=args.dry_run, spooled=spooled)
+    def prune(own: Settings) -> pruning.PruneReport:
+        archive = Archive.from_settings(own)
+        host, spooled = config.host_id(own), SpooledStore(archive.store, own.state_dir).holds
+        return pruning.prune(
+            archive, own.retention, host, dry_run=args.dry_run, spooled=spooled, workspace=args.workspace
+        )
+
+    report, stores = pruning.PruneReport(args.dry_run), EachStore(settings, prune)
+    for part in stores:
+        report.add(part)
     if args.json:
         terminal.print_json(report)
     elif report.actions:
@@ -64,4 +74,4 @@ def run(args: Namespace, settings: Settings) -> int:
         terminal.warn(f"cannot thin {count} {'session' if count == 1 else 'sessions'}: {reason}")
     for session, reason in report.failed.items():
         terminal.warn(f"left {session} alone: {reason}")
-    return Exit.PARTIAL if report.failed else Exit.OK
+    return stores.exit_code or (Exit.PARTIAL if report.failed else Exit.OK)

@@ -15,6 +15,7 @@ from functools import partial
 
 from agentstated.cli import capturing, terminal
 from agentstated.errors import UsageError
+from agentstated.jobs.job import Job
 from agentstated.settings import Settings
 
 
@@ -46,8 +47,8 @@ def run(args: Namespace, settings: Settings) -> int:
     try:
         signals = Cancellation(deadline, grace, proxy=arguments.switch("--sig-proxy", default=True))
         with capturing.open_job(args, settings, options, deadline) as job:
-            runtime = open_runtime(job.destination.host, is_agent_process, job.settings.state_dir)
-            retry = partial(_retry, args, settings, runtime.name.lower())
+            runtime = open_runtime(job.host, is_agent_process, job.settings.state_dir)
+            retry = partial(_retry, args, job, runtime.name.lower())
             with closing(runtime.launcher(arguments)) as launcher:
                 return Run(job, runtime, launcher, signals, retry).run(labels)
     except CancelledError as cancelled:
@@ -55,7 +56,8 @@ def run(args: Namespace, settings: Settings) -> int:
         return cancelled.exit_code
 
 
-def _retry(args: Namespace, settings: Settings, engine: str, container: str) -> str:
+def _retry(args: Namespace, job: Job, engine: str, container: str) -> str:
+    settings = job.settings
     words = ["agentstated", "sync", container, "--store", settings.store, "--state-dir", settings.state_dir]
     given = {"tag": args.tag, "include": args.include, "mask-env": args.mask_env}
     given |= {"retain": [args.retain], "config": [args.config]}

@@ -13,7 +13,7 @@ from argparse import ArgumentParser, Namespace
 from agentstated import config
 from agentstated.cli import terminal
 from agentstated.daemon import control
-from agentstated.daemon.status import Status, StatusRequest
+from agentstated.daemon.status import Status, StatusRequest, StoreStatus
 from agentstated.daemon.systemd import SERVICE_DIR
 from agentstated.errors import Exit, NoDaemonError
 from agentstated.settings import Settings
@@ -48,15 +48,17 @@ def _ask(settings: Settings) -> Status:
 
 
 def _print(report: Status) -> None:
-    spool, containers = report.spool, report.containers
+    containers = report.containers
     if not report.healthy:
         state = terminal.paint("unhealthy", "red")
     else:
         state = terminal.paint("healthy", "green") if report.ready else terminal.paint("starting", "yellow")
-    backlog = f"{format_size(spool.size)} in {spool.objects} objects, for {format_duration(spool.lag)}"
     print(f"daemon   {state} (pid {report.pid})")
-    print(f"store    {terminal.safe(report.store)}")
-    print(f"backlog  {backlog if spool.objects else 'none'}")
+    for each in report.stores or [StoreStatus(report.store, [], [], report.spool)]:
+        spool, whose = each.spool, f" ({', '.join(each.workspaces)})" if each.workspaces else ""
+        backlog = f"{format_size(spool.size)} in {spool.objects} objects, for {format_duration(spool.lag)}"
+        print(f"store    {terminal.safe(each.store + whose)}")
+        print(f"backlog  {backlog if spool.objects else 'none'}")
     for label, lines in (("problem", report.problems), ("notice", report.notices)):
         for line in lines:
             print(f"{label:9}{terminal.safe(line)}")

@@ -85,11 +85,12 @@ def run(args: Namespace, settings: Settings) -> int:
 
 def _store_leftovers(args: Namespace, settings: Settings) -> int:
     from agentstated.spool import export as spool_export
+    from agentstated.spool.lookup import one_store
     from agentstated.stores.factory import open_store
 
     if args.tag or args.retain or args.include or args.mask_env or args.workspace:
         raise UsageError("leftovers are stored as they were captured: --leftovers-from takes no more options")
-    gained = spool_export.store_from(args.leftovers_from, open_store(settings))
+    gained = spool_export.store_from(args.leftovers_from, open_store(one_store(settings)))
     if args.json:
         terminal.print_json({"sessions": [{"id": s, "objects": count} for s, count in gained.items()]})
     else:

@@ -9,9 +9,11 @@ examples:
 """
 
 import re
+import threading
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from itertools import chain
 
 from agentstated.archive.archive import Archive
 from agentstated.archive.maintenance import inventory, verification
@@ -19,6 +21,7 @@ from agentstated.archive.maintenance.inventory import SessionListing
 from agentstated.archive.maintenance.verification import Verification
 from agentstated.archive.parallel import ahead
 from agentstated.cli import terminal
+from agentstated.cli.tenants import EachStore
 from agentstated.errors import Exit, NotFoundError, UsageError
 from agentstated.redact.keyring import Keyring
 from agentstated.settings import Settings
@@ -26,6 +29,7 @@ from agentstated.spool.overlay import SpooledStore
 from agentstated.units import format_size
 
 _SESSIONS_AT_ONCE = 3
+_printing = threading.Lock()
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -41,6 +45,19 @@ def run(args: Namespace, settings: Settings) -> int:
     head = None if args.head is None else args.head.strip().lower()
     if head is not None and not re.fullmatch("[0-9a-f]{64}", head):
         raise UsageError("--head takes the 64 hexadecimal digits that `agentstated verify` prints")
+    stores = EachStore(settings, lambda own: _verify(args, own, head))
+    results = list(chain.from_iterable(stores))
+    damaged, locked = sum(bool(v.problems) for v in results), sum(bool(v.locked) for v in results)
+    if args.json:
+        terminal.print_json([{"ok": not v.problems and not v.locked, **vars(v)} for v in results])
+    elif args.session is None:
+        print(
+            f"sessions: {len(results)}, damaged: {damaged}" + (f", not checked: {locked}" if locked else "")
+        )
+    return Exit.DAMAGED if damaged else Exit.KEY if locked else stores.exit_code
+
+
+def _verify(args: Namespace, settings: Settings, head: str | None) -> list[Verification]:
     archive = Archive.from_settings(settings)
     listings: Iterable[SessionListing] = inventory.list_store(archive)
     if args.session is not None:
@@ -64,17 +81,11 @@ def run(args: Namespace, settings: Settings) -> int:
         if result.heads or result.problems or result.locked:
             results.append(result)
             if not args.json:
-                _print(result)
+                with _printing:
+                    _print(result)
     if args.session is not None and not results:
         raise NotFoundError(f"session {args.session} has no checkpoint in {archive.store.url}")
-    damaged, locked = sum(bool(v.problems) for v in results), sum(bool(v.locked) for v in results)
-    if args.json:
-        terminal.print_json([{"ok": not v.problems and not v.locked, **vars(v)} for v in results])
-    elif args.session is None:
-        print(
-            f"sessions: {len(results)}, damaged: {damaged}" + (f", not checked: {locked}" if locked else "")
-        )
-    return Exit.DAMAGED if damaged else Exit.KEY if locked else Exit.OK
+    return results
 
 
 def _print(result: Verification) -> None:

@@ -16,6 +16,7 @@ from agentstated.spool.overlay import open_archive
 
 
 def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("--workspace", metavar="NAME", help="with tenants: browse the store that has it")
     parser.add_argument("--port", metavar="N", type=int, default=0, help="default: any free port")
 
 

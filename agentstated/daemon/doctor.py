@@ -10,10 +10,12 @@ from stat import S_ISLNK
 from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from agentstated import config
 from agentstated.archive import names
 from agentstated.archive.codec import Codec
+from agentstated.archive.parallel import ahead
 from agentstated.daemon import control
 from agentstated.daemon.status import ContainerStatus, Status, StatusRequest
 from agentstated.errors import EngineError, Error, Exit, NotFoundError, RemovedError, StoreError
@@ -49,6 +51,13 @@ def _failed(name: str, error: Error) -> Check:
 
 
 def of_store(settings: Settings) -> Iterator[Check]:
+    """Every store is checked, side by side. Among several, a check is named after its store."""
+    stores = settings.stores()
+    for each, checks in zip(stores, ahead(lambda each: list(_of_store(each)), stores), strict=True):
+        yield from (replace(c, name=f"{c.name} ({each.store})") if stores[1:] else c for c in checks)
+
+
+def _of_store(settings: Settings) -> Iterator[Check]:
     yield _keys(settings)
     if not settings.store.startswith("s3://"):
         yield _disk("store disk", settings.store, settings.folder.min_free, "folder.min_free")
@@ -147,6 +156,9 @@ def _daemon(report: Status, settings: Settings) -> Check:
         return Check("daemon", "failed", "; ".join(report.problems), Exit.FAILED)
     if report.store != settings.store.rstrip("/"):
         return Check("daemon", "warning", f"it uses another store; check that with --store {report.store}")
+    patterns = {pattern for tenant in settings.tenants for pattern in tenant.workspaces}
+    if {pattern for each in report.stores for pattern in each.workspaces} != patterns:
+        return Check("daemon", "warning", "it has other tenants than the settings; reload it")
     return Check("daemon", "ok", f"{'healthy' if report.ready else 'starting'} (pid {report.pid})")
 
 

@@ -7,6 +7,7 @@ from concurrent.futures import Future, wait
 
 from agentstated.archive import hints
 from agentstated.archive.archive import Archive
+from agentstated.background import aside
 from agentstated.errors import StoreUnavailableError
 from agentstated.logs import log
 from agentstated.spool import overlay
@@ -18,8 +19,8 @@ _FIRST_ANSWER = 5.0
 _PROBE_EVERY = 2.0
 
 
-def probe(destination: Destination, store: Store) -> Future[object]:
-    return destination.background(lambda: list(hints.recent(store, limit=1)))
+def probe(store: Store) -> Future[object]:
+    return aside(lambda: list(hints.recent(store, limit=1)))
 
 
 def first_answer(asked: Future[object]) -> None:
@@ -35,7 +36,7 @@ class Maintenance:
         self._destination = destination
         # It exists once the store has answered, and is touched at each prune.
         self._stamp = directory.for_store(destination.settings.state_dir, "stores", destination.store.url)
-        self._probe: Future[object] | None = probe(destination, destination.store)
+        self._probe: Future[object] | None = probe(destination.store)
         self._probed = time.monotonic()
         self._pruning: Future[None] | None = None
         self.store_error: str | None = None
@@ -58,7 +59,7 @@ class Maintenance:
                 self._probe = None
             elif time.monotonic() - self._probed >= _PROBE_EVERY:
                 self._probe, self._probed = (
-                    probe(self._destination, self._destination.store),
+                    probe(self._destination.store),
                     time.monotonic(),
                 )
         if self._probe or (self._pruning and not self._pruning.done()):
@@ -83,13 +84,19 @@ class Maintenance:
         except Exception as error:
             # A store that denies deletes still captures.
             self.prune_error = f"the last prune failed: {error}"
-            log().warning("cannot prune", cause=str(error))
+            log().warning("cannot prune", store=destination.store.url, cause=str(error))
             return
         for step in done.actions:
             log().info("pruned", session=step.session, action=step.action, reason=step.reason, size=step.size)
         for session, reason in done.failed.items():
             log().warning("cannot prune", session=session, cause=reason)
         actions = dict(Counter(step.action for step in done.actions))
-        log().info("finished pruning", actions=actions, unthinned=len(done.unthinned), notes=done.notes)
+        log().info(
+            "finished pruning",
+            store=destination.store.url,
+            actions=actions,
+            unthinned=len(done.unthinned),
+            notes=done.notes,
+        )
         left = f"the last prune left {len(done.failed)} sessions alone: see `agentstated verify`"
         self.prune_error = left if done.failed else None

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, start_http_se
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from agentstated.daemon.status import Status
+from agentstated.daemon.status import Status, StoreStatus
 from agentstated.errors import UsageError
 from agentstated.settings import MetricsSettings
 
@@ -61,11 +61,28 @@ def families(report: Status) -> Iterator[Metric]:
         ("upload_failures", spool.failures, "Uploads that failed. Each is tried again."),
     ):
         yield CounterMetricFamily(_PREFIX + name, text, value)
+    yield from _by_store(report.stores)
     ways = Counter(container.access for container in containers)
     followed = GaugeMetricFamily(_PREFIX + "containers", "Containers being followed.", labels=["access"])
     for way in ("direct", "exec"):
         followed.add_metric([way], ways[way])
     yield followed
+
+
+def _by_store(stores: list[StoreStatus]) -> Iterator[Metric]:
+    healthy, lag, size = (
+        GaugeMetricFamily(_PREFIX + name, text, labels=["store"])
+        for name, text in (
+            ("store_healthy", "1 while the store and its spool have no problem."),
+            ("store_lag_seconds", "How long the oldest object in the store's spool has waited."),
+            ("store_spool_bytes", "Bytes that this store has yet to acknowledge."),
+        )
+    )
+    for each in stores:
+        healthy.add_metric([each.store], not each.problems)
+        lag.add_metric([each.store], each.spool.lag)
+        size.add_metric([each.store], each.spool.size)
+    yield from (healthy, lag, size) if stores else ()
 
 
 class _Collector(Collector):

@@ -18,17 +18,18 @@ from msgspec.structs import replace
 from agentstated import logs
 from agentstated.agents.registry import is_agent_process
 from agentstated.archive.codec import Codec
+from agentstated.background import aside
 from agentstated.daemon import control, health, systemd
 from agentstated.daemon.maintenance import Maintenance, first_answer, probe
 from agentstated.daemon.status import Status, StatusRequest
 from agentstated.daemon.supervisor import Supervisor
-from agentstated.errors import Error, Exit, RefusedError, StoreError, UsageError
+from agentstated.errors import Error, Exit, RefusedError, StoreError, TenantError, UsageError
 from agentstated.jobs.requests import Answer, Flush, Settle, Sync
 from agentstated.logs import log
 from agentstated.runtimes.base import Reach
 from agentstated.runtimes.factory import open_runtime
 from agentstated.settings import Settings
-from agentstated.spool.destination import Destination
+from agentstated.spool.destination import Destination, Destinations
 from agentstated.state import directory
 from agentstated.stores.factory import open_store
 
@@ -70,15 +71,17 @@ class Service:
         self._take_state_dir()
         # Later collections then skip the modules' objects, and keep the event thread waiting far less.
         gc.freeze()
-        with Destination(self._settings) as self._destination:
-            self._maintenance = Maintenance(self._destination)
+        with Destinations(self._settings) as self._destinations:
+            self._maintenance = {each: Maintenance(each) for each in self._destinations}
             connect = partial(
-                open_runtime, self._destination.host, is_agent_process, self._settings.state_dir
+                open_runtime, self._destinations.host, is_agent_process, self._settings.state_dir
             )
             runtime = None if self._wait_for_engine else connect()
-            self._maintenance.check_store()
+            # Among tenants, a store that refuses is a problem in `status`, and holds up no other.
+            for maintenance in () if self._settings.tenants else self._maintenance.values():
+                maintenance.check_store()
             self._serve_metrics(self._settings)
-            self._supervisor = Supervisor(self._destination, lambda: runtime or connect())
+            self._supervisor = Supervisor(self._destinations, lambda: runtime or connect())
             self._server = self._listen()
             self._started.set()
             try:
@@ -115,7 +118,11 @@ class Service:
             waited = self._wait_for_engine and time.monotonic() - began >= _ENGINE_GRACE
             if not announced and (self._supervisor.ready or waited):
                 announced = True
-                log().info("ready", store=self._destination.store.url, state_dir=self._settings.state_dir)
+                log().info(
+                    "ready",
+                    store=next(iter(self._destinations)).store.url,
+                    state_dir=self._settings.state_dir,
+                )
                 systemd.notify("READY=1")
             with contextlib.suppress(Empty):
                 if self._signals.get(timeout=_TICK if announced else 0.02) != signal.SIGHUP:
@@ -124,7 +131,8 @@ class Service:
             if self._must_exit_for_engine():
                 return
             self._supervisor.tend()
-            self._maintenance.tend()
+            for maintenance in self._maintenance.values():
+                maintenance.tend()
             self._tend_state_dir()
             if announced and not self._stuck():
                 systemd.notify("WATCHDOG=1")
@@ -139,7 +147,8 @@ class Service:
                 self._server = self._listen()
             if time.monotonic() - self._adopted_at >= _ADOPT_EVERY:
                 self._adopted_at = time.monotonic()
-                self._destination.spool.adopt()
+                for destination in self._destinations:
+                    destination.spool.adopt()
                 self._state_dir_error = None
         except OSError as error:
             problem = f"cannot use the state directory {self._settings.state_dir}: {error.strerror}"
@@ -149,24 +158,27 @@ class Service:
 
     def _apply_new_settings(self) -> None:
         systemd.reloading()
+        new = None
         try:
             new = self._reload()
-            rekeyed = Codec.from_settings(new.encryption).recipients != self._destination.codec.recipients
+            keys = [Codec.from_settings(each.encryption).recipients for each in new.every_store()]
             self._try_out(new)
         except Error as error:
             log().error("keeping the old settings", cause=str(error))
             self._refused = f"the last reload kept the old settings: {error}"
+            claimed = [pattern for tenant in (new.tenants if new else ()) for pattern in tenant.workspaces]
+            claimed += error.workspaces if isinstance(error, TenantError) else ()
+            in_force = {pattern for tenant in self._settings.tenants for pattern in tenant.workspaces}
+            self._destinations.refused = tuple({*self._destinations.refused, *claimed} - in_force)
         else:
-            old, self._refused = self._settings, None
-            soft = {
-                name: getattr(old, name)
-                for name in ("capture", "restore", "retention", "log_level", "shutdown_deadline")
-            }
-            if rekeyed or replace(new, **soft) != old or new.capture.mask_env != old.capture.mask_env:
+            self._refused = None
+            rekeyed = keys != [each.codec.recipients for each in self._destinations]
+            if rekeyed or _needing_restart(new) != _needing_restart(self._settings):
                 log().info("restarting for the new settings")
                 self._restarting = True
                 raise Restart
-            self._settings = self._destination.settings = new
+            self._settings = new
+            self._destinations.update(new)
             logs.configure(new.log_level)
             log.cache_clear()
             log().info("reloaded the settings")
@@ -175,14 +187,14 @@ class Service:
     def _try_out(self, new: Settings) -> None:
         """Raise what would end a process with these settings, while the old ones still work."""
         old = self._settings
-        if (new.store, new.s3) != (old.store, old.s3):
-            first_answer(probe(self._destination, open_store(new)))
+        if not new.tenants and (new.store, new.s3) != (old.store, old.s3):
+            first_answer(probe(open_store(new)))
         if new.metrics.port != old.metrics.port:
             self._serve_metrics(new)()
 
     def _stuck(self) -> list[str]:
         deaf = [] if self._supervisor.listener.is_alive() else ["nothing reads the engine's events"]
-        return deaf + health.stuck(self._destination, self._supervisor.workers)
+        return deaf + health.stuck(self._destinations, self._supervisor.workers)
 
     def _must_exit_for_engine(self) -> bool:
         """A rootless engine's files can be read directly only from its user namespace."""
@@ -201,41 +213,38 @@ class Service:
             systemd.notify("STOPPING=1")
         deadline = time.monotonic() + self._settings.shutdown_deadline
         self._supervisor.stop(deadline - self._settings.shutdown_deadline / 4)
+        # No container is watched meanwhile, so a restart leaves the backlog to the next process.
+        until = 0 if self._restarting else deadline
         try:
-            # No container is watched meanwhile, so a restart leaves the backlog to the next process.
-            self._destination.uploader.flush(0 if self._restarting else deadline, patience=3)
-        except StoreError as error:
-            log().warning(
-                "stopping with a backlog; the next start sends it",
-                size=self._destination.spool.size,
-                cause=str(error),
-            )
-            return False
+            flushes = [aside(partial(_flush, each, until)) for each in self._destinations]
+            stored = [flush.result() for flush in flushes]
         finally:
             self._server.close()
-        log().info("stopped, with everything stored")
-        return True
+        if all(stored):
+            log().info("stopped, with everything stored")
+        return all(stored)
 
     def report(self) -> Status:
         self._started.wait()
-        supervisor, maintenance, spool = self._supervisor, self._maintenance, self._destination.spool
-        waiting = spool.waiting()
-        backlog = health.of_spool(self._destination, waiting)
+        supervisor, destinations = self._supervisor, self._destinations
+        waiting = {each.store.url: each.spool.waiting() for each in destinations}
         containers, of_containers = health.of_containers(supervisor.workers, waiting)
-        problems = [
-            supervisor.problem,
-            maintenance.store_error,
-            backlog.cause,
-            spool.trouble,
-            self._state_dir_error,
-            *of_containers,
-            *self._stuck(),
-        ]
-        notices = [*supervisor.notices, maintenance.prune_error, self._refused]
-        if damaged := spool.damaged():
-            notices.append(
-                f"{damaged} spooled objects were damaged, and are set aside in {spool.root / 'damaged'}"
+        stores, problems, notices = [], [supervisor.problem], [*supervisor.notices, self._refused]
+        for destination, maintenance in self._maintenance.items():
+            url, spool = destination.store.url, destination.spool
+            stores.append(health.of_store(destinations, destination, waiting[url], maintenance.store_error))
+            whose = f"{url}: " if self._settings.tenants else ""
+            problems += (text if url in text else whose + text for text in stores[-1].problems)
+            notices.append(maintenance.prune_error and whose + maintenance.prune_error)
+            if damaged := spool.damaged():
+                notices.append(
+                    f"{damaged} spooled objects were damaged, and are set aside in {spool.root / 'damaged'}"
+                )
+        if refused := destinations.refused:
+            problems.append(
+                f"until the settings are corrected, nothing new is captured of {', '.join(refused)}"
             )
+        problems += [self._state_dir_error, *of_containers, *self._stuck()]
         if supervisor.reach is Reach.FROM_A_NEW_PROCESS:
             notices.append(
                 "the rootless engine has restarted: restart the daemon to give it direct access again"
@@ -246,9 +255,10 @@ class Service:
             problems=list(dict.fromkeys(filter(None, problems))),
             notices=list(filter(None, notices)),
             pid=os.getpid(),
-            store=self._destination.store.url,
-            spool=backlog,
+            store=stores[0].store,
+            spool=health.total([each.spool for each in stores]),
             containers=containers,
+            stores=stores,
         )
 
     def _listen(self) -> control.Server[_Request]:
@@ -257,17 +267,38 @@ class Service:
     def _handle(self, request: _Request) -> Status | Answer:
         if isinstance(request, StatusRequest):
             return self.report()
-        if request.store != self._destination.store.url:
+        if not (destination := self._destinations.of_store(request.store)):
             return Answer()
         deadline = time.monotonic() + request.seconds
         match request:
             case Sync():
-                if request.recipients and request.recipients != self._destination.codec.recipients:
+                if request.recipients and request.recipients != destination.codec.recipients:
                     raise UsageError("the daemon that captures this container has other encryption settings")
                 if worker := self._supervisor.worker(request.container):
                     return Answer(worker.flush(request.options, deadline))
             case Settle():
-                self._supervisor.settle(request.workspace, "", deadline)
+                self._supervisor.settle(destination, request.workspace, "", deadline)
             case Flush():
-                self._destination.uploader.flush(deadline, request.patience, sessions=request.sessions)
+                destination.uploader.flush(deadline, request.patience, sessions=request.sessions)
         return Answer()
+
+
+def _needing_restart(settings: Settings) -> object:
+    """The part of the settings that a running daemon cannot take on."""
+    soft = dict.fromkeys(("capture", "restore", "retention", "log_level", "shutdown_deadline"))
+    routes = [(tenant.workspaces, tenant.own.store) for tenant in settings.tenants]
+    return routes, settings.capture.mask_env, [replace(each, **soft) for each in settings.every_store()]
+
+
+def _flush(destination: Destination, deadline: float) -> bool:
+    try:
+        destination.uploader.flush(deadline, patience=3)
+    except StoreError as error:
+        log().warning(
+            "stopping with a backlog; the next start sends it",
+            store=destination.store.url,
+            size=destination.spool.size,
+            cause=str(error),
+        )
+        return False
+    return True

@@ -14,8 +14,8 @@ from agentstated.runtimes.container import Container
 from agentstated.spool.destination import Destination
 from agentstated.spool.overlay import SpooledStore
 
-# Given a workspace, a container and a deadline, waits for the capture of that workspace's other containers.
-Settle = Callable[[str | None, str, float], None]
+# Waits, until a deadline, for the capture of a store's containers: those of one workspace or all, but for one.
+Settle = Callable[[Destination, str | None, str, float], None]
 
 
 class StartFetcher:
@@ -30,7 +30,7 @@ class StartFetcher:
     def _catch_up(self, container: Container, request: Request) -> list[str]:
         """Wait until the spool has what earlier containers wrote. Returns a note if it may not."""
         until = time.monotonic() + self._settings.restore.deadline / 2
-        settled = aside(lambda: self._settle(request.workspace, container.id, until))
+        settled = aside(lambda: self._settle(self._destination, request.workspace, container.id, until))
         if settled.exception() or time.monotonic() >= until:
             return ["an earlier container is still being captured, so its last changes may be missing"]
         return []

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from stat import S_ISREG
 from typing import Any, TypeVar
 
@@ -30,8 +31,8 @@ from agentstated.runtimes.base import Runtime
 from agentstated.runtimes.container import Container, State
 from agentstated.runtimes.events import Event, EventKind
 from agentstated.runtimes.freezer import Lateness
-from agentstated.spool.destination import Destination
-from agentstated.state import late_start
+from agentstated.spool.destination import Destinations
+from agentstated.state import late_start, ledger
 from agentstated.state.late_start import LateStart
 from agentstated.state.ledger import Ledgers
 
@@ -64,10 +65,9 @@ class _Tracked:
 
 
 class StartRestorer:
-    def __init__(self, destination: Destination, runtime: Runtime, settle: Settle) -> None:
-        self._destination, self._runtime = destination, runtime
-        self._fetcher = StartFetcher(destination, settle)
-        self._settings = settings = destination.settings
+    def __init__(self, destinations: Destinations, runtime: Runtime, settle: Settle) -> None:
+        self._destinations, self._runtime, self._settle = destinations, runtime, settle
+        self._settings = settings = destinations.settings
         self._freezer = runtime.freezer(settings.state_dir, settings.restore.deadline, settings.access)
         self._tracked: dict[str, _Tracked] = {}
         self._lock = threading.Lock()
@@ -119,13 +119,13 @@ class StartRestorer:
             if container.id in self._tracked:
                 self._post(container.id, lambda tracked: self._let_go(tracked, container))
             return
-        receipt = Receipt(self._destination.ledgers, container)
+        receipt = Receipt(self._ledgers(container), container)
         if receipt.is_valid(access.filesystem):
             if container.is_live:
                 receipt.renew_marker(access.filesystem)
                 self._post(container.id, lambda tracked: self._let_go(tracked, container))
             return
-        known = Ledgers(self._destination.ledgers, container.id).sessions()
+        known = Ledgers(self._ledgers(container), container.id).sessions()
         self.preparing.add(container.id)
         try:
             if not container.is_live:
@@ -181,7 +181,7 @@ class StartRestorer:
         if not (container and request and request.freezes):
             tracked.start.stop_expecting()
         elif request.asked:
-            tracked.prefetch = aside(lambda: self._fetcher.prefetch(container, request))
+            tracked.prefetch = aside(lambda: self._fetcher(container).prefetch(container, request))
             timer = threading.Timer(_PREFETCH_KEPT, setattr, (tracked, "prefetch", None))
             timer.daemon = True
             timer.start()
@@ -220,7 +220,7 @@ class StartRestorer:
         if request is None and not container.labels.keys() & {labels.ENABLE, labels.RUNNER}:
             # With `opt_in`, a misspelt label may be the very reason that it is left alone.
             self._let_go(tracked, container, *on_start.label_problems(container.labels, self._settings))
-        elif request is None or Receipt(self._destination.ledgers, container).is_valid():
+        elif request is None or Receipt(self._ledgers(container), container).is_valid():
             self._let_go(tracked, container)
         elif container.is_live:
             self._begin(tracked, container, request, missed=False)
@@ -254,7 +254,7 @@ class StartRestorer:
         container = tracked.start.container
         self._renew(tracked)
         if container and not container.auto_remove and (request := self._request(container)):
-            receipt = Receipt(self._destination.ledgers, container)
+            receipt = Receipt(self._ledgers(container), container)
             # No event comes before a restart.
             if request.asked and (not receipt.is_valid() or receipt.is_lost_at_restart()):
                 tracked.start.expect(_RESTART_WITHIN)
@@ -275,12 +275,18 @@ class StartRestorer:
         else:
             tracked.start.leave_running(container, _MISSED if request.asked else None)
         prefetch, tracked.prefetch = tracked.prefetch, None
-        tracked.fetch = aside(lambda: self._fetcher.fetch(container, request, prefetch))
+        tracked.fetch = aside(lambda: self._fetcher(container).fetch(container, request, prefetch))
 
     def _new_start(self, container: str) -> FrozenStart:
         return FrozenStart(container, self._settings.restore, self._runtime, self._freezer, self._report)
 
-    # What a container asks for.
+    # What a container asks for. It is only ever given sessions from its own workspace's store.
+
+    def _fetcher(self, container: Container) -> StartFetcher:
+        return StartFetcher(self._destinations.for_workspace(container.workspace.name), self._settle)
+
+    def _ledgers(self, container: Container) -> Path:
+        return ledger.root(self._settings.for_workspace(container.workspace.name))
 
     def _may_freeze(self, event: Event) -> bool:
         """By all of its labels, which is all that an event has."""
@@ -311,7 +317,7 @@ class StartRestorer:
                 raise AbandonedError(start.failure or "the restore was given up")
             fetched = _await(fetch, access, lambda: self._check(start, began))
             restored = on_start.write_sessions(
-                self._settings,
+                self._destinations.for_workspace(container.workspace.name).settings,
                 fetched,
                 container,
                 fs,
@@ -327,12 +333,12 @@ class StartRestorer:
                 log().error("cannot restore", container=container.name, exc_info=True)
             for session, _ in fetched.heads:
                 # Capture would take the files that never arrived for ones that the agent deleted.
-                Ledgers(self._destination.ledgers, container.id).drop(session.id)
+                Ledgers(self._ledgers(container), container.id).drop(session.id)
             self._fail(start, access, str(error) or repr(error))
             if start.lateness:
                 self._note_unrestored(container, request, known)
             return
-        Receipt(self._destination.ledgers, container).keep(fs)
+        Receipt(self._ledgers(container), container).keep(fs)
         start.finish(*notes)
         sessions, seconds = [session.id for session, _ in fetched.heads], round(time.monotonic() - began, 3)
         log().info("restored", container=container.name, sessions=sessions, seconds=seconds)
@@ -374,7 +380,7 @@ class StartRestorer:
 
     def _note_unrestored(self, container: Container, request: Request, known: set[str]) -> None:
         """Its command ran, and never got the state that it had asked for."""
-        if request.asked and not known and not late_start.is_noted(self._destination.ledgers, container.id):
+        if request.asked and not known and not late_start.is_noted(self._ledgers(container), container.id):
             self._record(container, LateStart(until=None))
             self._report(
                 f"{container.name}: it ran without its restore, "
@@ -383,7 +389,7 @@ class StartRestorer:
 
     def _record(self, container: Container, record: LateStart | None) -> None:
         try:
-            late_start.note(self._destination.ledgers, container.id, record)
+            late_start.note(self._ledgers(container), container.id, record)
         except OSError as error:
             self._report(
                 f"{container.name}: its late start cannot be recorded, so it may become the latest: {error}"

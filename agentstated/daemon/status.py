@@ -38,6 +38,15 @@ class SpoolStatus(Struct):
     failures: int
 
 
+class StoreStatus(Struct):
+    store: str
+    # The patterns of its tenants. Empty for the default store.
+    workspaces: list[str]
+    # Why it is not healthy.
+    problems: list[str]
+    spool: SpoolStatus
+
+
 class Status(Struct):
     ready: bool
     healthy: bool
@@ -46,6 +55,8 @@ class Status(Struct):
     # What the user should know of recent restores and prunes.
     notices: list[str]
     pid: int
+    # The default store, and the spools of all stores together.
     store: str
     spool: SpoolStatus
     containers: list[ContainerStatus]
+    stores: list[StoreStatus] = []

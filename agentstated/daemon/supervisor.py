@@ -9,6 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from agentstated import heap
+from agentstated.background import aside
 from agentstated.capture.options import CaptureOptions
 from agentstated.daemon.start_restore import StartRestorer
 from agentstated.daemon.worker import Phase, Worker
@@ -16,7 +17,7 @@ from agentstated.errors import Error
 from agentstated.logs import log
 from agentstated.runtimes.base import Reach, Runtime
 from agentstated.runtimes.events import Event, EventKind, Events
-from agentstated.spool.destination import Destination
+from agentstated.spool.destination import Destination, Destinations
 from agentstated.state import ledger
 
 _RECONNECT = 0.25
@@ -32,9 +33,9 @@ class _Engine:
 
 
 class Supervisor:
-    def __init__(self, destination: Destination, open_runtime: Callable[[], Runtime]) -> None:
+    def __init__(self, destinations: Destinations, open_runtime: Callable[[], Runtime]) -> None:
         """It calls `open_runtime` until that succeeds."""
-        self._destination, self._open_runtime = destination, open_runtime
+        self._destinations, self._open_runtime = destinations, open_runtime
         self._workers: dict[str, Worker] = {}
         self._lock = threading.Lock()
         self._stopping = threading.Event()
@@ -47,7 +48,7 @@ class Supervisor:
         self._listing_error: str | None = None
         self._listed_at = self._collected_at = 0.0
         self._has_garbage, self._sent = False, 0
-        self._spooling = 0, True
+        self._spooling = [(0, True) for _ in destinations]
         self.listener = threading.Thread(target=self._listen, name="events", daemon=True)
         self.listener.start()
 
@@ -78,13 +79,16 @@ class Supervisor:
     def worker(self, container: str) -> Worker | None:
         return self._workers.get(container)
 
-    def settle(self, workspace: str | None, but: str, deadline: float) -> None:
-        """Wait until the spool has all that this host's other containers of a workspace have written."""
+    def settle(self, destination: Destination, workspace: str | None, but: str, deadline: float) -> None:
+        """Wait until a store's spool has all that this host's other containers of a workspace have written."""
         # One that is being restored has written nothing yet, and may itself be waiting here.
         restoring = self._engine.restorer.preparing if self._engine else ()
         for worker in self.workers:
             container = worker.state.container
-            if worker.id != but and container and workspace in (None, container.workspace.name):
+            if worker.id == but or not container or workspace not in (None, container.workspace.name):
+                continue
+            store = self._destinations.settings.for_workspace(container.workspace.name).store
+            if self._destinations.of_store(store) is destination:
                 worker.flush(CaptureOptions(), deadline, unless_among=restoring)
 
     def tend(self) -> None:
@@ -96,10 +100,10 @@ class Supervisor:
         failed = self._listing_error or any(state.problem and state.phase is Phase.IDLE for state in states)
         due = time.monotonic() - self._listed_at >= (_RETRY_EVERY if failed else _LIST_EVERY)
         # No event tells that a container which has ended needs another look, after a loss or an outage.
-        spooling = self._destination.spool.losses.total(), self._destination.uploader.error is None
+        spooling = [(each.spool.losses.total(), each.uploader.error is None) for each in self._destinations]
         if (due or spooling != self._spooling) and self._events and (engine := self._engine):
             self._listed_at, self._spooling = time.monotonic(), spooling
-            self._destination.background(lambda: self._compare_again(engine))
+            aside(lambda: self._compare_again(engine))
 
     def stop(self, deadline: float) -> None:
         self._stopping.set()
@@ -115,7 +119,7 @@ class Supervisor:
 
     def _collect_garbage(self) -> None:
         """A finished capture is a cycle of old objects, which Python by itself may not look at for months."""
-        sent, now = self._destination.uploader.objects_sent, time.monotonic()
+        sent, now = sum(each.uploader.objects_sent for each in self._destinations), time.monotonic()
         if (self._has_garbage or sent != self._sent) and now - self._collected_at >= _COLLECT_EVERY:
             if self._has_garbage:
                 self._has_garbage = False
@@ -131,7 +135,7 @@ class Supervisor:
             try:
                 if self._engine is None:
                     runtime = self._open_runtime()
-                    self._engine = _Engine(runtime, StartRestorer(self._destination, runtime, self.settle))
+                    self._engine = _Engine(runtime, StartRestorer(self._destinations, runtime, self.settle))
                 self._follow_events(self._engine)
             except Exception as error:
                 if self._events_error != str(error):
@@ -142,7 +146,7 @@ class Supervisor:
                 self._stopping.wait(_RECONNECT)
 
     def _follow_events(self, engine: _Engine) -> None:
-        with closing(engine.runtime.events(self._destination.settings.only_label)) as events:
+        with closing(engine.runtime.events(self._destinations.settings.only_label)) as events:
             self._listed_at, self._events = time.monotonic(), events
             live = self._compare(engine)
             if self._adopting is None:
@@ -166,7 +170,7 @@ class Supervisor:
         with self._lock:
             if container not in self._workers:
                 self._workers[container] = Worker(
-                    self._destination, engine.runtime, container, engine.restorer.prepare, self._note_garbage
+                    self._destinations, engine.runtime, container, engine.restorer.prepare, self._note_garbage
                 )
             return self._workers[container]
 
@@ -185,9 +189,9 @@ class Supervisor:
     def _compare(self, engine: _Engine) -> list[Worker]:
         """Catch up with whatever happened without an event. Returns the workers of live containers."""
         known = {worker.id for worker in self.workers}
-        states = engine.runtime.containers(self._destination.settings.only_label)
+        states = engine.runtime.containers(self._destinations.settings.only_label)
         engine.restorer.compare(states)
-        for ledgers in ledger.every(self._destination.settings):
+        for ledgers in (found for each in self._destinations for found in ledger.every(each.settings)):
             if ledgers.container not in states:
                 if ledgers.following is not None or ledgers.finished is not None:
                     known.add(ledgers.container)

@@ -19,15 +19,17 @@ from agentstated.runtimes.access import Access
 from agentstated.runtimes.base import Runtime
 from agentstated.runtimes.container import Container, short_id
 from agentstated.runtimes.events import EventKind
-from agentstated.spool.destination import Destination
+from agentstated.spool.destination import Destination, Destinations
 from agentstated.state.ledger import Ledgers
 
 _CLAIM_POLL = 0.1
 _RESTORE_POLL = 0.01
 _LAST_UPLOADS = 10.0
+_UNREAD = "the container was removed before its end could be read"
 
-# Reading a stopped container is hard work for the engine, and a host may have hundreds.
-_stopped_at_once = threading.Semaphore(2)
+# Reading a stopped container is hard work for the engine, and a host may have hundreds. The limit is by
+# store, since a capture may have to wait for room in its spool.
+_stopped_at_once: dict[str, threading.Semaphore] = {}
 
 
 class Phase(Enum):
@@ -71,7 +73,7 @@ class WorkerState:
 class Worker:
     def __init__(
         self,
-        destination: Destination,
+        destinations: Destinations,
         runtime: Runtime,
         container: str,
         restore: Callable[[Access], None],
@@ -80,9 +82,8 @@ class Worker:
         """`restore` runs once the container is attached, and before it is captured."""
         self.id = container
         self.state = WorkerState()
-        self._destination, self._runtime = destination, runtime
+        self._destinations, self._runtime = destinations, runtime
         self._restore, self._on_capture_end = restore, on_capture_end
-        self._ledgers = Ledgers(destination.ledgers, container)
         self._changed = threading.Condition()
         self._look_requested = False
         self._stop_by: float | None = None
@@ -193,17 +194,20 @@ class Worker:
                 container = early.container if early else self._runtime.inspect(self.id)
                 self._publish(replace(self.state, container=container))
                 if runner_label.is_capturing(
-                    container.labels.get(labels.RUNNER, ""), self._destination.settings
+                    container.labels.get(labels.RUNNER, ""), self._destinations.settings
                 ):
                     return Phase.IDLE
+                if container.state == "created" or not self._is_enabled(container):
+                    return Phase.SETTLED
+                destination = self._destinations.for_workspace(container.workspace.name)
                 stopped = container.state == "stopped"
-                is_read = stopped and self._ledgers.finished == container.started_ns
-                if is_read or container.state == "created" or not self._is_enabled(container):
+                if stopped and self._ledgers(destination).finished == container.started_ns:
                     return Phase.SETTLED
                 if stopped and container.auto_remove:
                     self._runtime.finish_removal(self.id)
-                with _stopped_at_once if stopped and not container.auto_remove else nullcontext():
-                    return self._attach_and_capture(container, early)
+                limit = _stopped_at_once.setdefault(destination.store.url, threading.Semaphore(2))
+                with limit if stopped and not container.auto_remove else nullcontext():
+                    return self._attach_and_capture(destination, container, early)
         except (NotFoundError, EngineError) as error:
             self._enter(Phase.ATTACHING)
             if self._runtime.is_removed(self.id):
@@ -213,40 +217,45 @@ class Worker:
                 raise
             return Phase.IDLE
 
+    def _ledgers(self, destination: Destination) -> Ledgers:
+        return Ledgers(destination.ledgers, self.id)
+
     def _is_enabled(self, container: Container) -> bool:
-        return labels.is_enabled(container.labels, opt_in=self._destination.settings.opt_in)
+        return labels.is_enabled(container.labels, opt_in=self._destinations.settings.opt_in)
 
     def _await_start(self) -> Access | None:
         if self._no_start_expected.is_set() or not (attach := self._runtime.early_attach):
             return None
         self._enter(Phase.AWAITING_START)
         try:
-            return attach(self.id, self._destination.settings.access, self._no_start_expected)
+            return attach(self.id, self._destinations.settings.access, self._no_start_expected)
         finally:
             self._no_start_expected.set()
             self._enter(Phase.ATTACHING)
 
-    def _attach_and_capture(self, container: Container, early: Access | None) -> Phase:
-        with early or self._runtime.attach(container, self._destination.settings.access) as access:
+    def _attach_and_capture(
+        self, destination: Destination, container: Container, early: Access | None
+    ) -> Phase:
+        ledgers = self._ledgers(destination)
+
+        def keep_waiting() -> bool:
+            self._enter(Phase.AWAITING_CLAIM, access)
+            return self._stop_by is None and not access.wait(_CLAIM_POLL).ended
+
+        with early or self._runtime.attach(container, destination.settings.access) as access:
             self._enter(Phase.RESTORING, access)
             self._restore(access)
-            while not self._capture_if_unclaimed(access):
-                self._enter(Phase.AWAITING_CLAIM, access)
-                if self._stop_by is not None or access.wait(_CLAIM_POLL).ended:
+            with ledgers.claim(keep_waiting) as held:
+                if not held:
                     return Phase.IDLE
-        return Phase.SETTLED if self._ledgers.finished == access.container.started_ns else Phase.IDLE
-
-    def _capture_if_unclaimed(self, access: Access) -> bool:
-        with self._ledgers.claim() as held:
-            if held:
                 try:
-                    self._capture(access)
+                    self._capture(destination, access)
                 finally:
                     self._on_capture_end()
-        return held
+        return Phase.SETTLED if ledgers.finished == access.container.started_ns else Phase.IDLE
 
-    def _capture(self, access: Access) -> None:
-        container, capture = access.container, ContainerCapture(self._destination, access, CaptureOptions())
+    def _capture(self, destination: Destination, access: Access) -> None:
+        container, capture = access.container, ContainerCapture(destination, access, CaptureOptions())
         with self._changed:
             self._publish(WorkerState(Phase.CAPTURING, container, access, capture))
             if self._stop_by is not None:
@@ -261,32 +270,37 @@ class Worker:
 
     def _close_removed(self) -> None:
         """Close the sessions of a container that no longer exists, and then drop its ledgers."""
-        with self._ledgers.claim() as held:
-            if not held:
-                return
-            container, ledgers = self.state.container, self._ledgers
-            enabled = container is None or self._is_enabled(container)
-            unread = enabled and self._seen_running and ledgers.finished is None
-            if unread and container is None:
-                log().info("a container was removed before it could be looked at", container=self.name)
-            reason = "the container was removed before its end could be read"
-            sessions = ledgers.sessions()
-            for session in abandoned.close_unread(
-                self._destination, ledgers, sessions, reason, restored=unread
-            ):
-                log().warning("session closed incomplete", session=session, gaps=[reason])
-            self._seen_running = False
-            self._enter(Phase.FINISHING)
-            self._drop_ledgers_once_stored()
+        if self._seen_running and self.state.container is None:
+            log().info("a container was removed before it could be looked at", container=self.name)
+        # Its workspace may be unknown by now, and the tenants may have changed while it ran.
+        for destination in self._destinations:
+            if (ledgers := self._ledgers(destination)).exist:
+                with ledgers.claim() as held:
+                    if not held:
+                        return
+                    self._close_unread(destination, ledgers)
+                    self._enter(Phase.FINISHING)
+                    _drop_once_stored(destination, ledgers)
+        self._seen_running = False
 
-    def _drop_ledgers_once_stored(self) -> None:
-        """Spooled objects may yet be damaged. The uploader reports a failure, and a listing retries."""
-        uploader, sessions = self._destination.uploader, self._ledgers.sessions()
-        with suppress(Error):
-            uploader.flush(time.monotonic() + _LAST_UPLOADS, patience=0, sessions=sessions)
-            if not self._ledgers.disowned():
-                uploader.forget(sessions)
-                self._ledgers.remove()
+    def _close_unread(self, destination: Destination, ledgers: Ledgers) -> None:
+        container = self.state.container
+        enabled = container is None or self._is_enabled(container)
+        unread = enabled and self._seen_running and ledgers.finished is None
+        for session in abandoned.close_unread(
+            destination, ledgers, ledgers.sessions(), _UNREAD, restored=unread
+        ):
+            log().warning("session closed incomplete", session=session, gaps=[_UNREAD])
+
+
+def _drop_once_stored(destination: Destination, ledgers: Ledgers) -> None:
+    """Spooled objects may yet be damaged. The uploader reports a failure, and a listing retries."""
+    uploader, sessions = destination.uploader, ledgers.sessions()
+    with suppress(Error):
+        uploader.flush(time.monotonic() + _LAST_UPLOADS, patience=0, sessions=sessions)
+        if not ledgers.disowned():
+            uploader.forget(sessions)
+            ledgers.remove()
 
 
 def _log_closed(container: Container, result: CaptureResult) -> None:

@@ -10,11 +10,12 @@ from typing import Protocol, Self
 
 from msgspec.structs import replace
 
+from agentstated import config
 from agentstated.agents.registry import AGENTS
 from agentstated.capture.container import ContainerCapture
 from agentstated.capture.options import CaptureOptions
 from agentstated.capture.result import CaptureResult
-from agentstated.errors import Error, StoreError, StoreUnavailableError
+from agentstated.errors import Error, RefusedError, StoreError, StoreUnavailableError
 from agentstated.jobs import tmpfs
 from agentstated.jobs.deadline import Deadline, seconds_until
 from agentstated.jobs.requests import Answer, Flush, StoreRequest
@@ -22,7 +23,7 @@ from agentstated.runtimes import labels
 from agentstated.runtimes.access import Access
 from agentstated.runtimes.base import Runtime
 from agentstated.runtimes.container import Container
-from agentstated.settings import Settings
+from agentstated.settings import Settings, same_store
 from agentstated.spool.interactive import InteractiveDestination
 from agentstated.units import format_size
 
@@ -42,6 +43,7 @@ class Account:
     """What a job kept."""
 
     outcome: CaptureResult = field(default_factory=CaptureResult)
+    store: str = ""
     # Why the store lacks some of it.
     failure: str = ""
     # The name of the archive that holds the rest.
@@ -75,15 +77,33 @@ class Job:
         """`leftovers` is the archive to write if the store fails."""
         self.settings, self.options, self.deadline, self.reporter = settings, options, deadline, reporter
         self._ask_daemon, self._leftovers, self.allow_empty = ask_daemon, leftovers, allow_empty
-        share = _SILENCE if deadline.seconds is None else deadline.seconds * _SILENT_SHARE
-        self.destination = InteractiveDestination(settings, min(_SILENCE, share))
-        self.account = Account()
+        self.host, self.account = config.host_id(settings), Account()
+        self._destination: InteractiveDestination | None = None
+        if not settings.tenants:
+            self.open_store("")
+
+    def open_store(self, workspace: str) -> None:
+        """Narrow `settings` to a workspace's store. With tenants, there is no `destination` before this."""
+        if self._destination:
+            return
+        named, own = self.settings.only_store, self.settings.for_workspace(workspace)
+        if named and not same_store(named, own.store):
+            raise RefusedError(f"workspace {workspace} is kept in {own.store}, not in {named}: drop --store")
+        share = _SILENCE if self.deadline.seconds is None else self.deadline.seconds * _SILENT_SHARE
+        self._destination = InteractiveDestination(own, min(_SILENCE, share))
+        self.settings, self.account.store = own, own.store
+
+    @property
+    def destination(self) -> InteractiveDestination:
+        assert self._destination
+        return self._destination
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.destination.close()
+        if self._destination:
+            self._destination.close()
 
     def attach(self, runtime: Runtime, reference: str) -> Access:
         access = runtime.attach(runtime.inspect(reference), self.settings.access)
@@ -148,7 +168,7 @@ class Job:
             yield
         except (Error, OSError) as error:
             self.account.failure = str(error)
-            if self._leftovers:
+            if self._leftovers and self._destination:
                 self._write_leftovers(self._leftovers)
             raise
         finally:
@@ -200,6 +220,8 @@ class Job:
             if export.write(path, self.destination.spooled, sessions):
                 self.account.leftovers = os.path.basename(path)
                 later = f"agentstated sync --leftovers-from {shlex.quote(path)}"
+                if self.settings.other_paths:
+                    later += f" --store {shlex.quote(self.settings.store)}"
                 self.reporter.say(f"wrote leftovers; to store them later: {later}")
         except OSError as error:
             # This must not hide the failure that it is about.

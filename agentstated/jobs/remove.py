@@ -27,15 +27,12 @@ class Target:
 
 def in_workspace(archive: Archive, workspace: str, warn: Callable[[str], None]) -> Iterator[SessionListing]:
     """The sessions that a workspace has written to."""
-    key = names.workspace_key(workspace)
     for listing in inventory.list_store(archive):
         try:
-            marks = listing.session.marks if listing.named(names.ROLLUPS) else listing.times
+            if listing.written_by(workspace):
+                yield listing
         except (DamagedError, NewerFormatError) as error:
             warn(f"cannot tell whose session {listing.id} is: {error}")
-            continue
-        if any((p := names.point(name)) and p.start and p.start.workspace == key for name in marks):
-            yield listing
 
 
 def plan(listing: SessionListing, workspace: str | None, now: float) -> Target | None:

@@ -46,7 +46,9 @@ class Run:
         """`retry` gives the command that stores and removes a container that had to be kept."""
         self._job, self._runtime, self._launcher = job, runtime, launcher
         self._signals, self._retry, self._say = signals, retry, job.reporter.say
-        self._store_checked = job.destination.check()
+        # With tenants, the store is known only once the container has been created.
+        self._store_checked = None if job.settings.tenants else job.destination.check()
+        self._ledgers: Ledgers | None = None
         self._access: Access | None = None
         self._code: int | None = None
         # The container may hold the only copy of something.
@@ -61,15 +63,17 @@ class Run:
         if not (created := self._launcher.create(labels, tmpfs.may_hold_state, self._signals.cancelled)):
             self._signals.resume()
             return ENGINE_FAILED
-        self._id, self._ledgers = created, Ledgers(self._job.destination.ledgers, created)
+        self._id = created
         with ExitStack() as held:
             held.callback(self._remove_unless_kept)
+            container = self._runtime.inspect(created)
+            self._job.open_store(container.workspace.name)
+            self._ledgers = Ledgers(self._job.destination.ledgers, created)
             if not held.enter_context(self._ledgers.claim()):
                 raise RefusedError(f"another agentstated is capturing {short_id(created)}")
             self._signals.resume()
             held.enter_context(self._launcher.keeping_tmpfs(created))
             held.callback(self._signals.defer)
-            container = self._runtime.inspect(created)
             self._check(container, labels)
             self._restore(container)
             self._signals.defer()
@@ -92,7 +96,7 @@ class Run:
         if RESTORE in given and RESTORE not in container.labels:
             raise UsageError(f"--restore has no effect, as the image has the same {RESTORE} label")
         self._job.warn_of_unset(container)
-        self._store_checked.result()
+        (self._store_checked or self._job.destination.check()).result()
 
     def _restore(self, container: Container) -> None:
         job, settings = self._job, self._job.settings
@@ -223,4 +227,5 @@ class Run:
         except Error as error:
             self._say(f"container {short_id(self._id)} is left behind: {error}")
         else:
-            self._ledgers.remove()
+            if self._ledgers:
+                self._ledgers.remove()

@@ -29,9 +29,7 @@ def sync_container(job: Job, reference: str) -> CaptureResult:
     with job.accounting():
         return _sync(
             job,
-            job.attach(
-                open_runtime(job.destination.host, is_agent_process, job.settings.state_dir), reference
-            ),
+            job.attach(open_runtime(job.host, is_agent_process, job.settings.state_dir), reference),
         )
 
 
@@ -46,7 +44,7 @@ def sync_root(job: Job, root: str, workspace: str | None, worked_within: str | N
             job.options = replace(
                 job.options, worked_within=os.path.normpath("/" + os.path.relpath(inner, folder))
             )
-        return _sync(job, FolderAccess(folder, folder_container(folder, workspace, job.destination.host)))
+        return _sync(job, FolderAccess(folder, folder_container(folder, workspace, job.host)))
 
 
 def import_sessions(job: Job, config_dir: str, workspace: str | None, match: str) -> CaptureResult:
@@ -54,7 +52,7 @@ def import_sessions(job: Job, config_dir: str, workspace: str | None, match: str
     with job.accounting():
         folder = _existing(config_dir)
         job.options = replace(job.options, root="/", config_dir=folder, match=match, everything=False)
-        return _sync(job, FolderAccess("/", folder_container(folder, workspace, job.destination.host)))
+        return _sync(job, FolderAccess("/", folder_container(folder, workspace, job.host)))
 
 
 def _existing(path: str) -> str:
@@ -74,23 +72,27 @@ def _with_own_directory(options: CaptureOptions, root: str) -> tuple[str, ...]:
 
 def _sync(job: Job, access: Access) -> CaptureResult:
     """Take the container's claim, or else have the daemon that holds it do the reading."""
-    ledgers, began = Ledgers(job.destination.ledgers, access.container.id), time.monotonic()
+    container, began = access.container, time.monotonic()
+
+    def keep_waiting() -> bool:
+        if outcome := _ask_daemon_to_read(job, container.id):
+            job.account.outcome = outcome
+            return False
+        read_by = job.deadline.read_by
+        if time.monotonic() >= (began + _CLAIM_WAIT if math.isinf(read_by) else read_by):
+            raise RefusedError(f"another agentstated is capturing {container.name}: try again when it ends")
+        time.sleep(_CLAIM_POLL)
+        return True
+
     with access:
-        job.warn_of_unset(access.container)
-        while True:
-            with ledgers.claim() as held:
-                if held:
-                    job.store(job.capture(access, follow=False))
-                    return job.account.outcome
-            if outcome := _ask_daemon_to_read(job, access.container.id):
-                job.account.outcome = outcome
+        job.open_store(container.workspace.name)
+        job.warn_of_unset(container)
+        with Ledgers(job.destination.ledgers, container.id).claim(keep_waiting) as held:
+            if held:
+                job.store(job.capture(access, follow=False))
+            else:
                 job.flush_daemon()
-                return outcome
-            read_by = job.deadline.read_by
-            if time.monotonic() >= (began + _CLAIM_WAIT if math.isinf(read_by) else read_by):
-                name = access.container.name
-                raise RefusedError(f"another agentstated is capturing {name}: try again when it ends")
-            time.sleep(_CLAIM_POLL)
+    return job.account.outcome
 
 
 def _ask_daemon_to_read(job: Job, container: str) -> CaptureResult | None:

@@ -101,6 +101,7 @@ def reference_in(given: Mapping[str, str]) -> str | None:
 
 def label_problems(given: Mapping[str, str], settings: Settings) -> list[str]:
     problems = labels.misspelt(given.keys() - {(settings.only_label or "").partition("=")[0]})
+    problems += labels.tag_problems(given)
     if labels.RESTORE not in given:
         idle = (name for name in labels.RESTORE_CHOICES if name in given)
         problems += [f"the label {name} has no effect without {labels.RESTORE}" for name in idle]

@@ -1,8 +1,10 @@
 """The Python API for reading sessions, as docs/python-api.md describes it."""
 
+import heapq
 import io
 from collections.abc import Iterator, Mapping
 from datetime import datetime
+from functools import cache
 
 from agentstated import config
 from agentstated.agents.events import Event
@@ -14,18 +16,21 @@ from agentstated.review import files
 from agentstated.review.catalog import Catalog, Row
 from agentstated.review.conversation import Conversation, ModelUse
 from agentstated.review.files import File
+from agentstated.spool.lookup import one_store
 from agentstated.spool.overlay import open_archive
 
 __all__ = ["Event", "File", "ModelUse", "Reader", "Row", "SessionView"]
 
 
 class Reader:
-    """The sessions of one store. What is not given comes from the environment and the settings file."""
+    """The sessions of one store, or of every tenant's. What is not given comes from the environment and the settings file."""
 
     def __init__(self, store: str | None = None, *, state_dir: str | None = None) -> None:
         given = {"store": store, "state_dir": state_dir}
         self._settings = config.load(None, {name: value for name, value in given.items() if value})
-        self._archive = open_archive(self._settings)
+        self._archive = cache(open_archive)
+        for each in self._settings.stores():
+            self._archive(each)
 
     def sessions(
         self,
@@ -37,8 +42,9 @@ class Reader:
         limit: int | None = None,
     ) -> list[Row]:
         """Newest first."""
-        catalog = Catalog(self._archive, self._settings)
-        return catalog.rows(workspace, tags, _seconds(since), _seconds(until), limit)
+        catalogs = (Catalog(self._archive(each), each) for each in self._settings.stores(workspace))
+        found = [each.rows(workspace, tags, _seconds(since), _seconds(until), limit) for each in catalogs]
+        return list(heapq.merge(*found, key=lambda row: (row.time, row.id), reverse=True))[:limit]
 
     def session(
         self,
@@ -49,7 +55,9 @@ class Reader:
         workspace: str | None = None,
     ) -> "SessionView":
         """A session by id, unique prefix or "latest", as of its head, a checkpoint or a time."""
-        session = self._archive.find(reference, workspace)
+        session = self._archive(one_store(self._settings, [workspace], [reference])).find(
+            reference, workspace
+        )
         point = session.at(None if at is None else str(at), branch, workspace)
         return SessionView(session, session.state(point))
 

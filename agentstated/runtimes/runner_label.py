@@ -29,6 +29,14 @@ def is_capturing(value: str, settings: Settings) -> bool:
 
 
 def _store(settings: Settings) -> str:
+    """With tenants it stands for all of the stores, as the label is set before the workspace is known."""
+    own = _one_store(settings)
+    routes = [(tenant.workspaces, tenant.own.store.rstrip("/")) for tenant in settings.tenants]
+    stores = list(map(_one_store, settings.every_store()))
+    return digest(ascii((routes, stores)).encode())[:12] if routes else own
+
+
+def _one_store(settings: Settings) -> str:
     """The same URL is another store at another endpoint, and has other readers under another key."""
     endpoint = settings.s3.endpoint_url or os.environ.get("AWS_ENDPOINT_URL")
     keys = sorted(settings.encryption.recipients) or settings.encryption.identity_file

@@ -37,7 +37,8 @@ class SessionStore:
     def __init__(self, store_url: str | os.PathLike[str], workspace: str | None = None) -> None:
         if workspace == "":
             raise UsageError("the workspace is empty: name one, or pass None for the whole store")
-        self._context = StoreContext(config.load(overrides={"store": os.fspath(store_url)}), workspace)
+        (settings,) = config.load(overrides={"store": os.fspath(store_url)}).stores()
+        self._context = StoreContext(settings, workspace)
 
     async def append(self, key: Mapping[str, object], entries: Sequence[Mapping[str, Any]]) -> None:
         """Returns once the store has acknowledged the entries."""

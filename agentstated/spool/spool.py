@@ -63,7 +63,17 @@ class Waiting:
 class Spool:
     """Safe to use from any thread."""
 
-    def __init__(self, root: Path, settings: SpoolSettings, recovery: Recovery, clock: StoreClock) -> None:
+    def __init__(
+        self,
+        root: Path,
+        settings: SpoolSettings,
+        recovery: Recovery,
+        clock: StoreClock,
+        *,
+        shares_disk: bool = False,
+    ) -> None:
+        """With `shares_disk`, it leaves other tenants' spools as much of the disk as it takes."""
+        self._shares_disk = shares_disk
         self.root, self.settings, self._recovery, self.clock = root, settings, recovery, clock
         self._backlog = Backlog()
         guard = threading.RLock()
@@ -165,7 +175,8 @@ class Spool:
             return self._losses.copy()
 
     def has_room(self, container: str, *, urgent: bool) -> bool:
-        short = self._free_bytes() < self.settings.min_free // (8 if urgent else 1)
+        left_to_others = self._backlog.size if self._shares_disk else 0
+        short = self._free_bytes() - left_to_others < self.settings.min_free // (8 if urgent else 1)
         if short and not urgent:
             return False
         size = RESERVE if short or self._backlog.in_memory else self.settings.max_size

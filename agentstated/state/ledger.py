@@ -12,7 +12,7 @@ import struct
 import sys
 import time
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
@@ -75,11 +75,19 @@ class Ledgers:
         self.container = container
         self._folder = root / container
 
+    @property
+    def exist(self) -> bool:
+        return self._folder.exists()
+
     @contextlib.contextmanager
-    def claim(self) -> Iterator[bool]:
-        """Keeps other processes from capturing the container. False if one already is."""
+    def claim(self, keep_waiting: Callable[[], bool] = lambda: False) -> Iterator[bool]:
+        """Keeps other processes from capturing the container. False if one already is.
+
+        `keep_waiting` is called between attempts. It pauses, and says whether to try again.
+        """
         try:
-            lock = self._lock()
+            while (lock := self._lock()) is None and keep_waiting():
+                pass
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise

@@ -23,7 +23,7 @@ from agentstated.runtimes.events import Event, EventKind
 from agentstated.runtimes.folder import FolderAccess
 from agentstated.runtimes.freezer import Lateness
 from agentstated.runtimes.workspace import derived, workspace_of
-from agentstated.spool.destination import Destination
+from agentstated.spool.destination import Destinations
 from agentstated.state.late_start import began_blank
 from agentstated.stores.factory import open_store
 from tests.restore.conftest import ID, LAYOUT, Stored
@@ -72,8 +72,8 @@ class QuietAccess(FolderAccess):
 class Scene:
     """One container, the engine that reports it, and the restorer that hears of it."""
 
-    def __init__(self, destination, root):
-        self.destination, self.root = destination, root
+    def __init__(self, destinations, root):
+        self.destination, self.root = next(iter(destinations)), root
         self.freezer, self.killed, self.container = FakeFreezer(), [], None
         runtime = SimpleNamespace(
             freezer=lambda *_: self.freezer,
@@ -82,7 +82,7 @@ class Scene:
             is_removed=lambda _: self.container is None,
             kill=self.killed.append,
         )
-        self.restorer = StartRestorer(destination, runtime, lambda *_: None)
+        self.restorer = StartRestorer(destinations, runtime, lambda *_: None)
 
     def define(self, labels, **fields):
         described = {"user": "1000:1000", "workdir": LAYOUT.work, "env": {"HOME": LAYOUT.home}} | fields
@@ -143,8 +143,8 @@ def session(store):
 @pytest.fixture
 def scene(store, tmp_path):
     (tmp_path / "root" / LAYOUT.work.lstrip("/")).mkdir(parents=True)
-    with Destination(store.settings) as destination:
-        scene = Scene(destination, tmp_path / "root")
+    with Destinations(store.settings) as destinations:
+        scene = Scene(destinations, tmp_path / "root")
         yield scene
         scene.restorer.close()
 
@@ -255,8 +255,8 @@ def test_a_misspelt_label_is_reported_to_the_container(scene, session):
 
 
 def test_with_opt_in_a_misspelt_enable_label_is_reported(store, tmp_path):
-    with Destination(structs.replace(store.settings, opt_in=True)) as destination:
-        scene = Scene(destination, tmp_path)
+    with Destinations(structs.replace(store.settings, opt_in=True)) as destinations:
+        scene = Scene(destinations, tmp_path)
         scene.define({"agentstated.enabled": "true"})
         scene.send("CREATED", "STARTED")
         until(lambda: "did you mean agentstated.enable?" in scene.said and scene.freezer.state == "free")

@@ -20,7 +20,7 @@ from agentstated.runtimes.container import Container, Workspace
 from agentstated.runtimes.docker.client import RejectedError
 from agentstated.runtimes.events import Event, EventKind
 from agentstated.runtimes.folder import FolderAccess
-from agentstated.spool.destination import Destination
+from agentstated.spool.destination import Destinations
 from tests.daemon.test_start_restore import FakeFreezer
 from tests.rig.waiting import until
 
@@ -123,7 +123,7 @@ def runtime(agent):
 def running(cli, runtime, monkeypatch):
     for interval in ("_LIST_EVERY", "_RETRY_EVERY", "_RECONNECT"):
         monkeypatch.setattr(supervisor, interval, 0.01)
-    with Destination(config.load(env=cli.environment())) as destination:
+    with Destinations(config.load(env=cli.environment())) as destination:
         running = supervisor.Supervisor(destination, lambda: runtime)
         until(lambda: running.ready)
         yield running

@@ -74,6 +74,12 @@ class SessionListing:
     def named(self, prefix: str) -> list[str]:
         return [name for name in self.times if name.startswith(prefix)]
 
+    def written_by(self, workspace: str) -> bool:
+        """Only a session with rollups costs a request, and may turn out unreadable."""
+        key = names.workspace_key(workspace)
+        marks = self.session.marks if self.named(names.ROLLUPS) else self.times
+        return any((p := names.point(name)) and p.start and p.start.workspace == key for name in marks)
+
     @property
     def emptied(self) -> bool:
         """Nothing is left but tombstones."""

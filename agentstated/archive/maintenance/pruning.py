@@ -49,6 +49,14 @@ class PruneReport:
     notes: list[str] = field(default_factory=list)
     hints_expired: int = 0
 
+    def add(self, other: "PruneReport") -> None:
+        """Take in the report on another store."""
+        self.actions += other.actions
+        self.failed |= other.failed
+        self.unthinned |= other.unthinned
+        self.notes += other.notes
+        self.hints_expired += other.hints_expired
+
 
 @dataclass(frozen=True)
 class _Inspection:
@@ -71,10 +79,12 @@ def prune(
     dry_run: bool = False,
     now: float | None = None,
     spooled: Callable[[str], bool] = lambda _: False,
+    workspace: str | None = None,
 ) -> PruneReport:
     """Raises `StoreError` if the store fails or denies deletes. A session's own trouble is in the report.
 
     `spooled` tells whether more of a session is on its way, which makes it live whatever the store shows.
+    With a `workspace`, the rest of the store is left alone, and does not count towards `max_size`.
     """
     report = PruneReport(dry_run)
     # Hints are listed first: they are stored after what they tell of, so none of these is too early.
@@ -82,8 +92,15 @@ def prune(
     if not hints and next(archive.store.objects(names.SESSIONS, limit=1), None) is None:
         return report
     pruner = _Pruner(archive, policy, _clock(archive, report) if now is None else now, report, spooled)
-    inspections = list(ahead(pruner.inspect, inventory.list_store(archive)))
+    listings = inventory.list_store(archive)
+    if workspace is not None:
+        listings = (listing for listing in listings if pruner.concerns(listing, workspace))
+    inspections = list(ahead(pruner.inspect, listings))
     units = [unit for inspection in inspections for unit in inspection.units]
+    if workspace is not None:
+        key, sessions = names.workspace_key(workspace), {inspection.session for inspection in inspections}
+        units = [unit for unit in units if unit.workspace == key]
+        hints = [hint for hint in hints if hint.session in sessions]
     retains = {key: retain for inspection in inspections for key, retain in inspection.retains.items()}
     spoken = {key: moment for inspection in inspections for key, moment in inspection.spoken.items()}
     plan = retention.plan(units, retains, spoken, policy, host, pruner.now)
@@ -142,6 +159,9 @@ class _Pruner:
         self.now, self._spooled = now, spooled
         self._archive, self._policy, self._report = archive, policy, report
         self._remover = Remover(archive.store, now)
+
+    def concerns(self, listing: SessionListing, workspace: str) -> bool:
+        return bool(self._guarded(listing, lambda: listing.written_by(workspace)))
 
     def inspect(self, listing: SessionListing) -> _Inspection:
         if listing.settled_mark in listing.times and not retention.has_limits(self._policy):
