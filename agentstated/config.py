@@ -85,7 +85,7 @@ def _settings(given: Mapping[str, _Given], env: Mapping[str, str]) -> Settings:
 def _tenants(
     entries: _Given, inherited: Mapping[str, _Given], flags: Mapping[str, _Given], env: Mapping[str, str]
 ) -> tuple[Tenant, ...]:
-    listed = entries.value if isinstance(entries.value, list) else [entries.value]
+    listed: list[Any] = entries.value if isinstance(entries.value, list) else [entries.value]
     claimed = tuple(pattern for entry in listed for pattern in _patterns(entry))
     tenants: list[Tenant] = []
     try:

@@ -12,8 +12,7 @@ from agentstated.jobs.deadline import Deadline
 from agentstated.jobs.job import Account, Job
 from agentstated.jobs.requests import Answer, StoreRequest
 from agentstated.redact.env import SHORTEST_NAMED
-from agentstated.runtimes.labels import RESTORE, RESTORE_CHOICES, WORKSPACE
-from agentstated.runtimes.labels import LONGEST_TAGS
+from agentstated.runtimes.labels import LONGEST_TAGS, RESTORE, RESTORE_CHOICES, WORKSPACE
 from agentstated.settings import Settings
 from agentstated.units import parse_duration
 

@@ -14,7 +14,7 @@ from agentstated.runtimes.container import Container
 from agentstated.spool.destination import Destination
 from agentstated.spool.overlay import SpooledStore
 
-# Waits, until a deadline, for the capture of a store's containers: those of one workspace or all, but for one.
+# Waits, until a deadline, for the capture of a store's other containers, or of one workspace's.
 Settle = Callable[[Destination, str | None, str, float], None]
 
 

@@ -80,7 +80,7 @@ class Supervisor:
         return self._workers.get(container)
 
     def settle(self, destination: Destination, workspace: str | None, but: str, deadline: float) -> None:
-        """Wait until a store's spool has all that this host's other containers of a workspace have written."""
+        """Wait until a store's spool has all that the other containers of a workspace have written."""
         # One that is being restored has written nothing yet, and may itself be waiting here.
         restoring = self._engine.restorer.preparing if self._engine else ()
         for worker in self.workers:

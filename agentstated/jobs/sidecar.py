@@ -49,6 +49,7 @@ class Sidecar:
             make_private(state := Path(job.settings.state_dir))
             used = fs.stat(marker.MARKER) is not None
             container = sidecar_container(self._root, workspace, labels, state / "sidecar.json", used=used)
+            job.open_store(container.workspace.name)
             ledgers = Ledgers(job.destination.ledgers, container.id)
             with ledgers.claim() as held, SidecarAccess(fs, container) as access:
                 if not held:

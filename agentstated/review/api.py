@@ -23,7 +23,7 @@ __all__ = ["Event", "File", "ModelUse", "Reader", "Row", "SessionView"]
 
 
 class Reader:
-    """The sessions of one store, or of every tenant's. What is not given comes from the environment and the settings file."""
+    """The sessions of one store, or of every tenant's. What is not given comes from the settings."""
 
     def __init__(self, store: str | None = None, *, state_dir: str | None = None) -> None:
         given = {"store": store, "state_dir": state_dir}
