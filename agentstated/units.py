@@ -6,6 +6,7 @@ from agentstated.errors import UsageError
 
 _AMOUNT = r"([0-9]{1,18}(?:\.[0-9]{1,9})?) ?([a-z]*)"
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_DURATIONS = _SECONDS | {"w": 7 * 86400}
 _BYTES = {"": 1, "b": 1} | {
     letter + suffix: base**power
     for power, letter in enumerate("kmgtp", start=1)
@@ -30,9 +31,9 @@ def parse_duration(text: str) -> float:
     if text.strip() == "0":
         return 0.0
     match = re.fullmatch(_AMOUNT, text.strip())
-    if not match or match[2] not in _SECONDS:
-        raise UnitError(f"{text[:40]!r} is not a duration; write one such as 30s, 5m, 12h or 14d")
-    return float(match[1]) * _SECONDS[match[2]]
+    if not match or match[2] not in _DURATIONS:
+        raise UnitError(f"{text[:40]!r} is not a duration; write one such as 30s, 5m, 12h, 14d or 2w")
+    return float(match[1]) * _DURATIONS[match[2]]
 
 
 def format_size(size: float) -> str:

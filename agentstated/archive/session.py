@@ -1,5 +1,6 @@
 """Reading one session: its branches, its history, and its state at any checkpoint."""
 
+import time
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -26,6 +27,7 @@ from agentstated.errors import (
     UsageError,
 )
 from agentstated.stores.store import Store
+from agentstated.units import UnitError, parse_duration
 
 # How many of the native writers a foreign transcript is compared with.
 _COMPARED = 4
@@ -41,6 +43,17 @@ class _Times(NamedTuple):
     spoken: float = 0
     store_time: float = 0
     host_time: float = 0
+
+
+def _moment(when: str) -> float:
+    with suppress(UnitError):
+        return time.time() - parse_duration(when)
+    try:
+        return datetime.fromisoformat(when).timestamp()
+    except (ValueError, OverflowError):
+        raise UsageError(
+            f"{when!r} is neither a checkpoint nor a time such as 2027-01-31T14:30 or an age such as 10m"
+        ) from None
 
 
 class Session:
@@ -176,7 +189,7 @@ class Session:
         return self.lineage.recipe(point, snapshots=snapshots)
 
     def at(self, when: str | None, branch: str | None = None, workspace: str | None = None) -> Point:
-        """A checkpoint by id or by number, or the last one made by an ISO 8601 time. None is the head."""
+        """A checkpoint by id or by number, or the last one made by a time or an age ago. None is the head."""
         writer, _, number = (when or "").rpartition(".")
         numbered = number.isascii() and number.isdigit() and len(number) <= 10 and ":" not in writer
         head = self.branch(branch or (writer if numbered and writer else None), workspace).head
@@ -186,12 +199,7 @@ class Session:
         if numbered:
             found = [p for p in history if p.sequence == int(number) and p.writer.startswith(writer)]
         else:
-            try:
-                moment = datetime.fromisoformat(when).timestamp()
-            except (ValueError, OverflowError):
-                raise UsageError(
-                    f"{when!r} is neither a checkpoint nor a time such as 2027-01-31T14:30"
-                ) from None
+            moment = _moment(when)
             found = history[: bisect_right(history, moment, key=lambda point: self.header(point).time)]
         if not found:
             raise NotFoundError(f"session {self.id} has no checkpoint at {when} on this branch")

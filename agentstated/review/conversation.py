@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from agentstated.agents.events import Charge, Event, Line, Tokens, Transcripts
 from agentstated.agents.registry import agent_of, is_transcript
 from agentstated.agents.timeline import Timeline
+from agentstated.agents.timeline import lines as whole_lines
 from agentstated.archive import names
 from agentstated.archive.branches import Branch
 from agentstated.archive.content import StoredFile
@@ -150,6 +151,16 @@ class Conversation:
                     if len(latest) > 2 * _OPEN_MESSAGES:
                         yield from map(latest.pop, list(islice(latest, _OPEN_MESSAGES)))
         yield from latest.values()
+
+    def position_of(self, stored: str, number: int) -> str | None:
+        """Where the first event of a line lies, given the line's number in a stored transcript."""
+        file = self._file(self.state, stored)
+        found = next(islice(whole_lines(file.chunks()), max(number - 1, 0), None), None) if file else None
+        if not found or not (line := self.agent.read_line(found[1])).events:
+            return None
+        first = line.events[0]
+        same = (e for e in self.events() if (e.uuid == line.uuid if line.uuid else e.text == first.text))
+        return next((event.position for event in same), None)
 
     @cached_property
     def timeline(self) -> Timeline:

@@ -7,13 +7,13 @@ from datetime import datetime
 
 from msgspec import Struct
 
-from agentstated.agents.registry import is_transcript
+from agentstated.agents.registry import agent_of, is_transcript
 from agentstated.archive import names
 from agentstated.archive.branches import Branch
 from agentstated.archive.layout import Layout, unescape
 from agentstated.archive.names import Point
 from agentstated.archive.parallel import ahead
-from agentstated.archive.records import KINDS, Kind, Provenance
+from agentstated.archive.records import KINDS, Base, Kind, Provenance
 from agentstated.archive.session import Session
 from agentstated.archive.state import State
 from agentstated.review.catalog_rows import UNREADABLE, moment, pending_ids
@@ -68,6 +68,8 @@ class Details(Struct, frozen=True, kw_only=True):
     workspace: str
     checkpoint: str
     digest: str
+    agent: str
+    pinned: bool
     # By the writer's clock, as --at reads it.
     time: datetime
     provenance: Provenance
@@ -82,6 +84,10 @@ class Details(Struct, frozen=True, kw_only=True):
     branches: list[BranchDetails]
     kinds: dict[Kind, Total]
     files: list[File]
+    # By the top folder of each tree, what its stored files are a difference from.
+    bases: dict[str, Base]
+    # These had changed, and the checkpoint holds an older version.
+    lagging: list[str]
     deleted: list[str]
     skipped: list[Absence]
     # By path: the variables and token shapes. "thinking:NAME" is one left in a signed block.
@@ -124,6 +130,8 @@ def describe(session: Session, point: Point, *, scan_limit: int | None = SCAN_LI
         workspace=header.provenance.workspace,
         checkpoint=point.id,
         digest=state.digest,
+        agent=agent_of(state).name,
+        pinned=bool(names.pins(session.objects.marks)),
         time=moment(header.time),
         provenance=header.provenance,
         working_directory=unescape(state.layout.work),
@@ -137,6 +145,8 @@ def describe(session: Session, point: Point, *, scan_limit: int | None = SCAN_LI
         branches=list(ahead(lambda other: _branch(session, other, other == branch, now), session.branches)),
         kinds={kind: _total([file for file in files if file.kind == kind]) for kind in KINDS},
         files=files,
+        bases={_named(state.layout, [top])[0]: base for top, base in sorted(state.bases.items())},
+        lagging=_named(state.layout, state.lagging),
         deleted=sorted(map(absolute, state.deleted)),
         skipped=[Absence(absolute(p), skip.reason, skip.lost) for p, skip in sorted(state.skipped.items())],
         masked={file.path: file.masked for file in files if file.masked},

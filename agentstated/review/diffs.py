@@ -2,10 +2,11 @@
 
 import io
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from difflib import Match, SequenceMatcher
-from itertools import accumulate, islice
-from typing import Literal
+from itertools import accumulate, compress, count, islice
+from operator import ne
+from typing import Literal, Protocol
 
 from blake3 import blake3
 from msgspec import Struct
@@ -14,7 +15,6 @@ from msgspec.structs import replace
 from agentstated.archive.layout import unescape
 from agentstated.archive.parallel import ahead
 from agentstated.archive.records import Entry, Kind, Piece
-from agentstated.archive.session import Session
 from agentstated.archive.state import State, default_main
 from agentstated.errors import NotFoundError
 from agentstated.paths import within
@@ -51,8 +51,16 @@ class Patch(Struct, frozen=True):
     note: str = ""
 
 
+class Source(Protocol):
+    """A `Session`, or what stands in for one."""
+
+    id: str
+
+    def read(self, state: State, pieces: Iterable[Piece]) -> Iterator[bytes]: ...
+
+
 class Comparison:
-    def __init__(self, session_a: Session, state_a: State, session_b: Session, state_b: State) -> None:
+    def __init__(self, session_a: Source, state_a: State, session_b: Source, state_b: State) -> None:
         self._sides = (session_a, state_a), (session_b, state_b)
         self._a, self._b = state_a, state_b
         # Two sessions' transcripts are compared with each other, whatever their ids.
@@ -78,12 +86,11 @@ class Comparison:
         """Small files share blocks, so each side is read as one stream."""
         obstacles = list(map(self._obstacle, changes))
         read = [change for change, why in zip(changes, obstacles, strict=True) if change.content and not why]
-        sides = zip(self._sides, ([c.before for c in read], [c.after for c in read]), strict=True)
-        olds, news = (_contents(session, state, entries) for (session, state), entries in sides)
+        contents = self.contents(read)
         for change, obstacle in zip(changes, obstacles, strict=True):
             notes = _notes(change)
             if change.content and not obstacle:
-                old, new = next(olds), next(news)
+                old, new = next(contents)
                 if not (files.is_binary(old) or files.is_binary(new)):
                     yield change, unified(old, new, ", ".join(notes))
                     continue
@@ -92,11 +99,20 @@ class Comparison:
                 notes += (obstacle or "binary", f"{sizes[0]:,} to {sizes[1]:,} bytes")
             yield change, Patch(note=", ".join(notes))
 
+    def contents(self, changes: Sequence[Change]) -> Iterator[tuple[bytes, bytes]]:
+        """Each change's bytes before and after. None of them may be thinned."""
+        sides = zip(self._sides, ([c.before for c in changes], [c.after for c in changes]), strict=True)
+        olds, news = (_contents(session, state, entries) for (session, state), entries in sides)
+        return zip(olds, news, strict=True)
+
+    def is_thinned(self, change: Change) -> bool:
+        return any(e and state.thinned(e) for state, e in ((self._a, change.before), (self._b, change.after)))
+
     def _obstacle(self, change: Change) -> str | None:
-        sides = [(s, entry) for s, entry in ((self._a, change.before), (self._b, change.after)) if entry]
-        if any(state.thinned(entry) for state, entry in sides):
+        if self.is_thinned(change):
             return "thinned by prune"
-        return "too large to compare by line" if any(entry.size > MAX_TEXT for _, entry in sides) else None
+        sizes = (entry.size for entry in (change.before, change.after) if entry)
+        return "too large to compare by line" if max(sizes, default=0) > MAX_TEXT else None
 
     def _below(self, path: str, everything: set[str]) -> set[str]:
         folders = {stored for state in (self._a, self._b) for stored in files.spellings(state, path)}
@@ -147,11 +163,11 @@ class Comparison:
         return None if _shape(before) == _shape(after) else replace(change, content=False)
 
 
-def compare(session_a: Session, state_a: State, session_b: Session, state_b: State) -> Comparison:
+def compare(session_a: Source, state_a: State, session_b: Source, state_b: State) -> Comparison:
     return Comparison(session_a, state_a, session_b, state_b)
 
 
-def _contents(session: Session, state: State, entries: list[Entry | None]) -> Iterator[bytes]:
+def _contents(session: Source, state: State, entries: list[Entry | None]) -> Iterator[bytes]:
     data = session.read(state, (piece for entry in entries if entry for piece in entry.pieces))
     return (b"".join(islice(data, len(entry.pieces) if entry else 0)) for entry in entries)
 
@@ -187,9 +203,28 @@ def _notes(change: Change) -> list[str]:
 
 
 def unified(before: bytes, after: bytes, note: str = "") -> Patch:
+    text, added, removed = hunks(before, after)
+    return Patch(text.decode(errors="backslashreplace"), added, removed, note)
+
+
+def matching_lines(old: list[bytes], new: list[bytes]) -> list[tuple[int, int, int]]:
+    """Runs of equal lines: where each starts in the old and in the new, and its length."""
+    start = _common(old, new)
+    end = _common(old[start:][::-1], new[start:][::-1])
+    middle = _BoundedMatcher(old[start : len(old) - end], new[start : len(new) - end]).get_matching_blocks()
+    inner = ((a + start, b + start, size) for a, b, size in middle)
+    return [(0, 0, start), *inner, (len(old) - end, len(new) - end, end)]
+
+
+def _common(old: list[bytes], new: list[bytes]) -> int:
+    return next(compress(count(), map(ne, old, new)), min(len(old), len(new)))
+
+
+def hunks(before: bytes, after: bytes) -> tuple[bytes, int, int]:
+    """The body of a unified diff, and how many lines it adds and removes."""
     old, new = io.BytesIO(before).readlines(), io.BytesIO(after).readlines()
     parts, added, removed = [], 0, 0
-    whole = [[("replace", 0, len(old), 0, len(new))]] * bool(old or new)
+    whole = [[("replace", 0, len(old), 0, len(new))]] if old or new else []
     for hunk in _BoundedMatcher(old, new).get_grouped_opcodes(CONTEXT) if old and new else whole:
         (_, i, _, j, _), (_, _, i_end, _, j_end) = hunk[0], hunk[-1]
         parts.append(b"@@ -%d,%d +%d,%d @@\n" % (i + (i_end > i), i_end - i, j + (j_end > j), j_end - j))
@@ -199,7 +234,7 @@ def unified(before: bytes, after: bytes, note: str = "") -> Patch:
             else:
                 parts += (_marked(b"-", old[i:i_end]), _marked(b"+", new[j:j_end]))
                 added, removed = added + j_end - j, removed + i_end - i
-    return Patch(b"".join(parts).decode(errors="backslashreplace"), added, removed, note)
+    return b"".join(parts), added, removed
 
 
 def _marked(sign: bytes, lines: list[bytes]) -> bytes:

@@ -1,4 +1,4 @@
-"""Literal search of the sessions' latest files: in the index where it may hold them, else in the store."""
+"""Search of the sessions' latest files: in the index where it may hold them, else in the store."""
 
 import os
 import time
@@ -65,6 +65,7 @@ def search(
     query: str,
     *,
     ignore_case: bool = False,
+    regex: bool = False,
     workspace: str | None = None,
     tags: Mapping[str, str] | None = None,
     since: float | None = None,
@@ -78,7 +79,7 @@ def search(
     on_progress: Callable[[int, int], None] | None = None,
 ) -> Results:
     """`sessions` are whole ids. With `everything`, large and binary files are fetched and scanned too."""
-    pattern, catalog = Pattern(query, ignore_case), Catalog(archive, settings, on_progress)
+    pattern, catalog = Pattern(query, ignore_case, regex), Catalog(archive, settings, on_progress)
     rows = catalog.rows(workspace, tags, since, until, refresh=refresh, among=sessions or None)
     job = _Search(archive, pattern, kinds or KINDS, per_file, everything, on_progress)
     problems = {row.id: row.problem for row in (*rows, *catalog.undecided) if row.problem}

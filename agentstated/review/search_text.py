@@ -1,4 +1,4 @@
-"""Files as text to search: cut into parts at the ends of lines, and matched literally."""
+"""Files as text to search: cut into parts at the ends of lines, and matched."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -33,14 +33,33 @@ class Part(NamedTuple):
 
 
 class Pattern:
-    def __init__(self, text: str, ignore_case: bool = False) -> None:
+    def __init__(self, text: str, ignore_case: bool = False, regex: bool = False) -> None:
         if not 0 < len(text) <= MAX_PATTERN or re.search(f"[\0\n{_BREAK}\ud800-\udfff]", text):
             raise UsageError(f"a pattern is one line of 1 to {MAX_PATTERN} characters, in UTF-8")
-        self.text, self.ignore_case = text, ignore_case
-        self._expression = re.compile(re.escape(text), re.IGNORECASE if ignore_case else 0)
+        self.ignore_case, self._regex = ignore_case, regex
+        # What every match holds.
+        self.text = "" if regex else text
+        try:
+            self._expression = re.compile(
+                text if regex else re.escape(text), re.IGNORECASE if ignore_case else 0
+            )
+        except (re.error, OverflowError, RecursionError) as error:
+            raise UsageError(f"the pattern is not a regular expression: {error}") from None
 
     def hits(self, text: str) -> Iterator[tuple[int, str]]:
         """Each matching line: how many lines come before it, and its text around the match."""
+        if not self._regex:
+            return self._hits(text)
+        # A match must not reach into the next line, and `^` and `$` mean the ends of this one.
+        lines = (
+            (number, line.removesuffix("\r"))
+            for number, entry in enumerate(text.removesuffix("\n").split("\n"))
+            for line in entry.split(_BREAK)
+        )
+        found = ((number, line) for number, line in lines if self._expression.search(line))
+        return ((number, next(self._hits(line))[1]) for number, line in found)
+
+    def _hits(self, text: str) -> Iterator[tuple[int, str]]:
         position = counted = lines = 0
         while match := self._expression.search(text, position):
             start, end = match.span()
@@ -51,7 +70,7 @@ class Pattern:
             after = after.replace(_BREAK, "\n").partition("\n")[0]
             left = f"...{before[1:]}" if len(before) > _AROUND else before
             right = f"{after[:-1]}..." if len(after) > _AROUND else after.removesuffix("\r")
-            yield lines, left + match[0] + right
+            yield lines, left + match[0][: 2 * MAX_PATTERN] + right
             stop = _LINE_END.search(text, end)
             position = stop.end() if stop else len(text)
 

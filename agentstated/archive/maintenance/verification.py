@@ -17,6 +17,8 @@ from agentstated.archive.records import CONVERSATION, Checkpoint, Piece, Place, 
 from agentstated.archive.state import State
 from agentstated.errors import DamagedError, DecryptionError, NewerFormatError
 
+# What `Verification.recorded` says of a digest that covers several branches.
+WHOLE_SESSION = "session"
 _RECORDS_AHEAD = 8
 _SPANS_AHEAD = 4
 
@@ -40,6 +42,8 @@ class Verification:
     # How many pieces `prune` has dropped, which is no damage.
     thinned: int = 0
     heads: list[Head] = field(default_factory=list)
+    # It covers every branch. With only one, it is that head's digest.
+    digest: str | None = None
     # By object name, what is wrong with it.
     problems: dict[str, str] = field(default_factory=dict)
     # Why it could not be checked: this host lacks the key.
@@ -79,6 +83,10 @@ def verify(
     return result
 
 
+def _session_digest(tips: set[str]) -> str:
+    return next(iter(tips)) if len(tips) == 1 else digest(" ".join(sorted(tips)).encode())
+
+
 class _Check:
     def __init__(self, listing: SessionListing, result: Verification, recorded: str | None) -> None:
         self._listing, self._result, self._recorded = listing, result, recorded
@@ -92,6 +100,8 @@ class _Check:
         self._first_bad: dict[str, int] = {}
         self._digests: dict[str, str] = {}
         self._found: Point | None = None
+        # Each checkpoint's time, sequence, digest and parent's digest.
+        self._links: list[tuple[float, int, str, str | None]] = []
         runs = self._lineage.runs.values()
         self._forks = {(run.start.parent, run.first.sequence - 1) for run in runs}
         self._bases: dict[tuple[str | None, int], State] = {}
@@ -113,13 +123,36 @@ class _Check:
         for branch in self._lineage.branches():
             head = branch.head
             result.heads.append(Head(head.id, self._digests.get(head.id), self._last_good(head)))
-        if self._found:
+        parents = {parent for *_, parent in self._links}
+        if tips := {own for _, _, own, _ in self._links} - parents:
+            result.digest = _session_digest(tips)
+        if (
+            self._recorded
+            and not self._found
+            and (later := self._since_session_digest(result.digest)) is not None
+        ):
+            result.recorded, result.later = WHOLE_SESSION, later
+        elif self._found:
             result.recorded, result.later = self._found.id, self._count_after(self._found)
         elif old := next((r for r in result.redactions if r.digest and r.digest == self._recorded), None):
             # Whoever can write to the store could have written that record, so it proves nothing.
             self._blame(old.digest or "", f"a redaction replaced this checkpoint by {old.replaced_by}")
         elif self._recorded:
-            self._blame(self._recorded, "no checkpoint has this digest: the chain was cut short or replaced")
+            self._blame(
+                self._recorded, "no checkpoint has this digest: a branch is missing, cut short or replaced"
+            )
+
+    def _since_session_digest(self, newest: str | None) -> int | None:
+        """How many checkpoints were written since the session as a whole had the recorded digest."""
+        if newest == self._recorded:
+            return 0
+        tips, parents = set[str](), set[str | None]()
+        for done, (_, _, own, parent) in enumerate(sorted(self._links, key=lambda link: link[:3]), 1):
+            parents.add(parent)
+            tips = {tip for tip in (*tips, own) if tip not in parents}
+            if _session_digest(tips) == self._recorded:
+                return len(self._links) - done
+        return None
 
     def _follow(self, run: Run) -> None:
         """Once the chain breaks there is no state to compare with, but each record is still checked."""
@@ -166,6 +199,10 @@ class _Check:
         else:
             merged = set()
             self._result.checkpoints += 1
+            header = checkpoint.header
+            self._links.append(
+                (header.store_time or header.time, point.sequence, checkpoint.digest, header.parent)
+            )
             if point == self._lineage.runs[point.writer].last:
                 self._digests[point.id] = checkpoint.digest
             if checkpoint.digest == self._recorded:
