@@ -3,6 +3,7 @@
 examples:
   agentstated export latest -o review.html
   agentstated export 3f2a -o session.tar.zst --at 2027-01-31T14:30
+  agentstated export --tag run=4711 --path 'reports/**' -o reports.zip
   agentstated export 3f2a -o - --format tar | tar -t
 """
 
@@ -10,7 +11,7 @@ import os
 import sys
 import tempfile
 from argparse import ArgumentParser, Namespace
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -20,15 +21,16 @@ from agentstated.cli import selection, terminal
 from agentstated.errors import Exit, UsageError
 from agentstated.review.conversation import Conversation
 from agentstated.review.export import Caveats, write_package
+from agentstated.review.files import unmatched
 from agentstated.settings import Settings
 
 _FORMATS = ("tar", "tar.gz", "tar.zst", "zip", "html")
 _ENDINGS = {f".{name}": name for name in _FORMATS} | {".tgz": "tar.gz", ".htm": "html"}
-_NAMED = 3
 
 
 def configure(parser: ArgumentParser) -> None:
-    selection.add_session(parser)
+    selection.add_session(parser, tags=True)
+    parser.add_argument("--path", metavar="GLOB", action="append", default=[], help="only these files")
     parser.add_argument("-o", "--output", metavar="FILE", required=True, help="where to write; - is stdout")
     parser.add_argument("--format", choices=_FORMATS, help="default: by the ending of FILE")
 
@@ -38,8 +40,14 @@ def run(args: Namespace, settings: Settings) -> int:
     form = args.format or next(endings, None)
     if form is None:
         raise UsageError(f"end {args.output!r} with one of .{', .'.join(_FORMATS)}, or give --format")
+    if args.path and form == "html":
+        raise UsageError("--path chooses the files of a tar or a zip, and a web page holds none")
     session, point = selection.chosen(args, settings)
     state = session.state(point)
+    if omitted := unmatched(state, args.path):
+        state.files = {stored: entry for stored, entry in state.files.items() if stored not in omitted}
+        state.skipped = {stored: skip for stored, skip in state.skipped.items() if stored not in omitted}
+        state.deleted -= omitted
     conversation = Conversation(session, state)
     unsafe: dict[str, str] = {}
     with _output(args.output) as output:
@@ -53,22 +61,18 @@ def run(args: Namespace, settings: Settings) -> int:
     caveats = Caveats.of(state)
     for container, reason in caveats.gaps.items():
         terminal.warn(f"incomplete: the last writes of container {container[:12]} may be missing: {reason}")
-    _tell("incomplete: not stored", caveats.lost)
-    _tell("incomplete: thinned by prune", caveats.thinned)
-    _tell("skipped at capture", [path for path, skip in caveats.skipped.items() if not skip.lost])
-    _tell("masked or flagged for credentials", caveats.masked)
-    _tell("left out as unsafe to unpack (see manifest.json)", unsafe)
+    terminal.warn_of("incomplete: not stored", map(unescape, caveats.lost))
+    terminal.warn_of("incomplete: thinned by prune", map(unescape, caveats.thinned))
+    terminal.warn_of(
+        "skipped at capture", map(unescape, [path for path, skip in caveats.skipped.items() if not skip.lost])
+    )
+    terminal.warn_of("masked or flagged for credentials", map(unescape, caveats.masked))
+    terminal.warn_of("left out as unsafe to unpack (see manifest.json)", map(unescape, unsafe))
     if conversation.faults:
         terminal.warn(f"passed over {conversation.faults}")
     if not point.closed and not args.at:
         terminal.warn(f"the session has not closed; this is checkpoint {point.sequence}")
     return Exit.OK if caveats.complete and not conversation.passed_over["thinned"] else Exit.PARTIAL
-
-
-def _tell(what: str, paths: Collection[str]) -> None:
-    if paths:
-        more = f" and {len(paths) - _NAMED} more" if len(paths) > _NAMED else ""
-        terminal.warn(f"{what}: {', '.join(map(unescape, sorted(paths)[:_NAMED]))}{more}")
 
 
 @contextmanager

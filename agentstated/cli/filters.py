@@ -13,7 +13,7 @@ _PATIENCE_SECONDS = 3.0
 def add_filters(parser: ArgumentParser) -> None:
     parser.add_argument("--workspace", metavar="NAME", help="only sessions that this workspace wrote to")
     parser.add_argument(
-        "--tag", metavar="KEY=VALUE", type=_tag, action="append", default=[], help="only with this tag"
+        "--tag", metavar="KEY=VALUE", type=tag, action="append", default=[], help="only with this tag"
     )
     when = "such as 2027-01-31T14:30, or an age such as 2d"
     parser.add_argument("--since", metavar="WHEN", type=moment, help=f"last active from this time on, {when}")
@@ -27,7 +27,7 @@ def count(text: str) -> int:
     return int(text)
 
 
-def _tag(text: str) -> tuple[str, str]:
+def tag(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not (key and equals):
         raise ArgumentTypeError(f"{text[:40]!r} is not KEY=VALUE")

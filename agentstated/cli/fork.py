@@ -34,7 +34,7 @@ def run(args: Namespace, settings: Settings) -> int:
     archive, source = with_spool(stored, settings), args.from_workspace
     if args.session == "latest" and source is None and args.workspace and archive.latest(args.workspace):
         source = args.workspace
-    session = archive.find(args.session, source)
+    session = selection.find(settings, args.session, source)
     moment = selection.moment(session, args, source)
     for doubt in moment.doubts:
         terminal.warn(doubt)

@@ -1,4 +1,4 @@
-"""Search the latest files and conversation of every session for literal text. Exit 1 if none has it.
+"""Search the latest files and conversation of every session for some text. Exit 1 if none has it.
 
 examples:
   agentstated grep 'connection refused'
@@ -10,7 +10,7 @@ import heapq
 from argparse import ArgumentParser, Namespace
 
 from agentstated.archive.records import KINDS
-from agentstated.cli import filters, terminal
+from agentstated.cli import filters, selection, terminal
 from agentstated.cli.tenants import EachStore
 from agentstated.errors import Exit
 from agentstated.review.search import Match, Results, search
@@ -21,7 +21,8 @@ _PROBLEMS_SHOWN = 10
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("pattern", metavar="PATTERN", help="text to find, not a regular expression")
+    parser.add_argument("pattern", metavar="PATTERN", help="literal text, unless -E")
+    parser.add_argument("-E", "--regex", action="store_true", help="PATTERN is a regular expression")
     parser.add_argument("-i", "--ignore-case", action="store_true", help="match either case")
     parser.add_argument("-l", "--files-with-matches", action="store_true", help="name each file once")
     parser.add_argument("--kind", choices=KINDS, action="append", default=[], help="only this kind of file")
@@ -39,12 +40,13 @@ def _search(args: Namespace, settings: Settings) -> Results:
         settings,
         args.pattern,
         ignore_case=args.ignore_case,
+        regex=args.regex,
         workspace=args.workspace,
         tags=dict(args.tag),
         since=args.since,
         until=args.until,
         kinds=args.kind,
-        sessions=[archive.find(reference, args.workspace).id for reference in args.session],
+        sessions=[selection.find(settings, reference, args.workspace).id for reference in args.session],
         per_file=1 if args.files_with_matches else None,
         limit=args.limit,
         everything=args.everything,
@@ -69,7 +71,7 @@ def run(args: Namespace, settings: Settings) -> int:
 
 
 def _line(match: Match, name_only: bool) -> str:
-    session = match.session + f"@{match.branch}" * bool(match.branch)
+    session = f"{match.session}@{match.branch}" if match.branch else match.session
     name = terminal.paint(terminal.safe(session), "yellow")
     name += ":" + terminal.paint(terminal.safe(match.path), "magenta")
     return name if name_only else f"{name}:{match.line}:{terminal.safe(match.text, lines=True)}"
@@ -80,7 +82,7 @@ def _report(results: Results) -> None:
         terminal.warn(f"searched without the index, which is slower ({results.unindexed})")
     if omitted := results.omitted:
         counts = ", ".join(f"{count} {reason}" for reason, count in sorted(omitted.items()))
-        advice = "; --everything scans large and binary ones" * bool(omitted.keys() - {"thinned"})
+        advice = "; --everything scans large and binary ones" if omitted.keys() - {"thinned"} else ""
         terminal.warn(f"files not searched: {counts}{advice}")
     for session, problem in list(results.problems.items())[:_PROBLEMS_SHOWN]:
         terminal.warn(f"{session} was not searched in full: {problem}")

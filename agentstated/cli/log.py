@@ -3,6 +3,7 @@
 examples:
   agentstated log latest --tail 20 --follow
   agentstated log 3f2a --since 2027-01-31T14:30 --until 2027-01-31T14:45 --full
+  agentstated log 3f2a --path src/main.py
   agentstated log 3f2a --from 48211 --limit 10
   agentstated log 3f2a --json | jq -r '.[] | select(.tool == "Bash") | .text'
 """
@@ -11,6 +12,7 @@ import json
 import sys
 import time
 from argparse import ArgumentParser, Namespace
+from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
@@ -18,7 +20,7 @@ import msgspec
 
 from agentstated.agents.events import Event, EventKind
 from agentstated.cli import filters, selection, terminal
-from agentstated.errors import Exit, UsageError
+from agentstated.errors import Exit, NotFoundError, UsageError
 from agentstated.review.conversation import Conversation
 from agentstated.settings import Settings
 
@@ -45,6 +47,7 @@ def configure(parser: ArgumentParser) -> None:
     when = "such as 2027-01-31T14:30, or an age such as 10m"
     parser.add_argument("--since", metavar="WHEN", type=filters.moment, help=f"from this time on, {when}")
     parser.add_argument("--until", metavar="WHEN", type=filters.moment, help="up to this time")
+    parser.add_argument("--path", help="only the tool calls that changed this file, shell commands included")
     parser.add_argument("--full", action="store_true", help="do not shorten tool input and output")
     parser.add_argument("--json", action="store_true", help="an array of events; with --follow, one a line")
 
@@ -52,11 +55,17 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace, settings: Settings) -> int:
     if args.follow and (args.at or args.before or args.until is not None):
         raise UsageError("--follow reads up to the present, so it cannot go with --at, --before or --until")
+    if args.path and args.follow:
+        raise UsageError("--path cannot go with --follow")
     session, point = selection.chosen(args, settings)
     conversation = Conversation(session, session.state(point))
 
     def events() -> Iterator[Event]:
         start = args.start and args.start.removeprefix("@")
+        if args.path:
+            found = _changing(conversation, args.path, start=start, since=args.since, until=args.until)
+            yield from deque(found, args.tail)
+            return
         yield from conversation.events(start=start, since=args.since, until=args.until, tail=args.tail)
         if args.follow:
             sys.stdout.flush()
@@ -74,6 +83,25 @@ def run(args: Namespace, settings: Settings) -> int:
     for container, reason in conversation.gaps.items():
         terminal.warn(f"the last writes of container {container[:12]} may be missing: {reason}")
     return Exit.PARTIAL if conversation.passed_over["thinned"] else Exit.OK
+
+
+def _changing(
+    conversation: Conversation, path: str, *, start: str | None, since: float | None, until: float | None
+) -> Iterator[Event]:
+    """The calls that changed a file, or may have. Any doubt goes to stderr."""
+    from agentstated.review import blame, files
+
+    stored = files.ever_stored(conversation.state, path)
+    authors = blame.authors(conversation, stored)
+    if not authors and stored not in conversation.state.files:
+        raise NotFoundError(f"no checkpoint holds a file {path}: `agentstated show --files` lists them")
+    for author in authors:
+        if author.doubt:
+            who = f"call {author.number or author.call}" if author.call else "unknown"
+            terminal.warn(f"the change in checkpoint {author.checkpoint} ({who}): {author.doubt}")
+    calls = {call for author in authors for call in (author.call, *author.others)}
+    found = conversation.events(start=start, since=since, until=until)
+    return (event for event in found if event.kind == "tool_call" and event.call in calls)
 
 
 def _flush_and_wait(seconds: float) -> None:

@@ -11,11 +11,13 @@ import os
 from argparse import ArgumentParser, Namespace
 
 from agentstated import config
+from agentstated.agents.registry import AGENTS
 from agentstated.cli import filters, terminal
 from agentstated.cli.tenants import EachStore
 from agentstated.daemon.systemd import SERVICE_DIR
 from agentstated.errors import Error, StoreError
 from agentstated.review.catalog import Catalog, Row
+from agentstated.review.naming import short_workspaces
 from agentstated.settings import Settings
 from agentstated.spool.overlay import open_archive
 from agentstated.units import format_size
@@ -25,6 +27,9 @@ SHOWN = 50
 
 def configure(parser: ArgumentParser) -> None:
     filters.add_filters(parser)
+    parser.add_argument(
+        "--agent", choices=[agent.name for agent in AGENTS], help="only this agent's sessions"
+    )
     amount = parser.add_mutually_exclusive_group()
     amount.add_argument("--limit", metavar="N", type=filters.count, help=f"the newest N (default: {SHOWN})")
     amount.add_argument("--all", action="store_true", help="every session")
@@ -40,19 +45,22 @@ def run(args: Namespace, settings: Settings) -> int:
         catalog = Catalog(open_archive(own), own, filters.Counter("reading"))
         tags = dict(args.tag)
         return catalog, catalog.rows(
-            args.workspace, tags, args.since, args.until, limit, refresh=args.refresh
+            args.workspace, tags, args.since, args.until, limit, refresh=args.refresh, agent=args.agent
         )
 
     listed = list(stores := EachStore(settings, list_store))
     catalogs = [catalog for catalog, _ in listed]
     found = list(heapq.merge(*(rows for _, rows in listed), key=lambda row: (row.time, row.id), reverse=True))
     rows, known = found[:limit], sum(len(catalog.ids) for catalog in catalogs)
-    narrowed = any(value is not None for value in (args.workspace, args.since, args.until)) or args.tag
+    narrowed = (
+        any(value is not None for value in (args.workspace, args.since, args.until, args.agent)) or args.tag
+    )
     if args.json:
         terminal.print_json(rows)
     elif rows:
-        heading = ("SESSION", "LAST ACTIVITY", "STATE", "SIZE", "BRANCHES", "WORKSPACE", "TITLE")
-        terminal.print_table(heading, map(_cells, rows))
+        heading = ("SESSION", "LAST ACTIVITY", "STATE", "SIZE", "BRANCHES", "AGENT", "WORKSPACE", "TITLE")
+        names = short_workspaces(row.workspace for row in rows)
+        terminal.print_table(heading, (_cells(row, names[row.workspace]) for row in rows))
         if (rows != found or any(catalog.truncated for catalog in catalogs)) and not args.limit:
             counted = all(catalog.whole for catalog in catalogs) and not narrowed
             more = f"{known - len(rows)} more" if counted else "the rest"
@@ -67,19 +75,22 @@ def run(args: Namespace, settings: Settings) -> int:
     return stores.exit_code
 
 
-def _cells(row: Row) -> tuple[object, ...]:
+def _cells(row: Row, workspace: str) -> tuple[object, ...]:
     states: list[str] = [row.state]
     if row.state == "live" and (row.gaps or row.lost):
         states.append("incomplete")
     if row.pending:
         states.append("pending")
+    if row.pinned:
+        states.append("pinned")
     return (
         row.id,
         filters.local_time(row.last_activity),
         ",".join(states),
         "" if row.problem else format_size(row.size),
         row.branches,
-        row.workspace,
+        row.agent,
+        workspace,
         row.problem or row.title,
     )
 

@@ -17,7 +17,6 @@ from agentstated.restore.options import RestoreOptions
 from agentstated.restore.rewind import rewind
 from agentstated.runtimes.procfs.host_processes import host_processes
 from agentstated.settings import Settings
-from agentstated.spool.overlay import open_archive
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -38,7 +37,7 @@ def run(args: Namespace, settings: Settings) -> int:
     # A plan is many small records that all live until the end, so looking for cycles among them is wasted.
     gc.set_threshold(200_000)
     target = restoring.Target(args, settings)
-    session = open_archive(settings).find(args.session, target.workspace)
+    session = selection.find(settings, args.session, target.workspace)
     moment = selection.moment(session, args, target.workspace)
     options = RestoreOptions(force=args.force, dry_run=args.dry_run, unseal=args.unseal)
     with target.open(options) as to, terminal.Progress("rewinding") as progress:

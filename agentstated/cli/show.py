@@ -79,6 +79,9 @@ def _print(found: Details, limit: int | None) -> None:
     for kind in KINDS:
         title = f"{kind.capitalize()} files: {found.kinds[kind].files}, {format_size(found.kinds[kind].size)}"
         section(title, ("SIZE", "PATH"), [_file(file) for file in found.files if file.kind == kind])
+    bases = [(top, base.kind, base.id, base.note) for top, base in found.bases.items()]
+    section("Bases: the stored files are a difference from these", ("FOLDER", "BASE", "ID", ""), bases)
+    section("Lagging: changed since the version stored here", ("PATH",), [(p,) for p in found.lagging])
     section("Deleted", ("PATH",), [(path,) for path in found.deleted])
     for title, lost in (("Lost: these should have been stored", True), ("Left out", False)):
         section(title, ("PATH", "WHY"), [(s.path, s.reason) for s in found.skipped if s.lost == lost])
@@ -106,7 +109,12 @@ def _facts(found: Details) -> Iterator[tuple[str, str]]:
     states = ["live" if found.live else "ended", whole if sound else "incomplete"]
     yield "Session", found.id
     yield "Title", found.title
-    yield "State", ", ".join(states + ["pending in this host's spool"] * found.pending)
+    if found.pending:
+        states.append("pending in this host's spool")
+    if found.pinned:
+        states.append("pinned")
+    yield "State", ", ".join(states)
+    yield "Agent", found.agent
     yield "Workspace", found.workspace
     yield "Directory", found.working_directory
     yield "Host", found.provenance.host
@@ -152,6 +160,6 @@ def _step(step: Step) -> tuple[str, ...]:
         if paths := getattr(step, verb):
             rest = len(paths) - _NAMED_IN_A_STEP
             names = ", ".join(path.rpartition("/")[2] for path in paths[:_NAMED_IN_A_STEP])
-            notes.append(f"{verb}: {names}" + f" and {rest} more" * (rest > 0))
-    summary = "; ".join(notes + ["closed"] * step.closed)
+            notes.append(f"{verb}: {names} and {rest} more" if rest > 0 else f"{verb}: {names}")
+    summary = "; ".join([*notes, "closed"] if step.closed else notes)
     return step.id, local_time(step.time), _container(step.provenance), format_size(step.size), summary

@@ -16,6 +16,7 @@ _IN_TEXT = re.compile(f"[{_UNSAFE}]")
 _IN_LINE = re.compile(f"[\t\n{_UNSAFE}]")
 _STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36}
 _QUIET_SECONDS = 1.0
+_NAMED = 3
 
 Style = Literal["bold", "dim", "red", "green", "yellow", "blue", "magenta", "cyan"]
 
@@ -33,6 +34,13 @@ def paint(text: str, style: Style) -> str:
 
 def warn(message: str) -> None:
     print(f"agentstated: {safe(message)}", file=sys.stderr)
+
+
+def warn_of(what: str, paths: Iterable[str]) -> None:
+    """Name the first few, if there are any."""
+    if found := sorted(paths):
+        more = f" and {len(found) - _NAMED} more" if len(found) > _NAMED else ""
+        warn(f"{what}: {', '.join(found[:_NAMED])}{more}")
 
 
 def print_json(value: object, *, indent: int | None = 2) -> None:

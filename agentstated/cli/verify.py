@@ -1,7 +1,7 @@
 """Check every digest and every chain of checkpoints, in one session or the whole store.
 
 It exits with 7 if anything is damaged or missing, and with 8 if it lacks the key to a session.
-A chain cannot show that its end was cut off: record the head digest elsewhere, and pass it to --head.
+A chain cannot show that its end was cut off: record the session's digest elsewhere, and pass it to --head.
 
 examples:
   agentstated verify
@@ -99,6 +99,8 @@ def _print(result: Verification) -> None:
     print(f"{terminal.safe(result.id)}  {outcome}")
     for name, problem in result.problems.items():
         print(terminal.safe(f"  {name}: {problem}"))
+    if result.digest and len(result.heads) > 1:
+        print(f"  session, all branches  {result.digest}")
     for head in result.heads:
         print(f"  head {head.checkpoint}  {head.digest or '(unreadable)'}")
         if result.problems:
@@ -109,4 +111,9 @@ def _print(result: Verification) -> None:
         print(terminal.safe(f"  redacted {when}: {old.replaced_by} replaces head {was}"))
     if result.recorded:
         later = f"later checkpoints: {result.later}" if result.later else "nothing follows it"
-        print(f"  the recorded digest is checkpoint {result.recorded}; {later}")
+        what = (
+            "the whole session's"
+            if result.recorded == verification.WHOLE_SESSION
+            else f"checkpoint {result.recorded}"
+        )
+        print(f"  the recorded digest is {what}; {later}")

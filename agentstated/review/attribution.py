@@ -58,7 +58,7 @@ class Attribution:
     def __init__(self, conversation: Conversation) -> None:
         self._session, self._layout = conversation.session.id, conversation.state.layout
         self._timeline = timeline = conversation.timeline
-        found, starters, prompt = [], set(), ""
+        found, starters, failed, prompt = [], set(), set(), ""
         for event in conversation.events():
             if event.kind == "prompt" and not (event.agent or event.unsent):
                 prompt = event.text or prompt
@@ -66,10 +66,10 @@ class Attribution:
                 starters.add(event.call)
             elif event.kind == "tool_call" and not event.read_only and event.call in timeline.calls:
                 found.append(_Known(timeline.calls[event.call], event, prompt))
-            elif event.kind == "tool_result" and event.error and found and found[-1].call.id == event.call:
-                # A file tool that fails has written nothing.
-                if found[-1].event.writes:
-                    found.pop()
+            elif event.kind == "tool_result" and event.error:
+                failed.add(event.call)
+        # A file tool that fails has written nothing.
+        found = [known for known in found if not (known.event.writes and known.call.id in failed)]
         # A subagent's own calls do the work of the call that started it.
         self._calls = sorted((k for k in found if k.call.id not in starters), key=lambda k: k.call.ended)
 

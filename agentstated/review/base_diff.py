@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, islice
 from stat import S_ISDIR, S_ISLNK
@@ -19,7 +19,8 @@ from agentstated.git.objects import SUBMODULE, GitObjects, TreeEntry, blob_id
 from agentstated.git.parsing import UnreadableError
 from agentstated.git.patterns import IgnoreRules
 from agentstated.git.refs import Refs
-from agentstated.paths import parents, within
+from agentstated.paths import parents, under, within
+from agentstated.review import files
 from agentstated.review.diffs import Comparison
 from agentstated.review.stored_fs import StoredFilesystem
 
@@ -44,14 +45,13 @@ class _Before:
         self.blobs: dict[str, bytes] = {}
 
     def read(self, state: State, pieces: Iterable[Piece]) -> Iterator[bytes]:
-        for is_blob, run in groupby(pieces, lambda piece: piece[0] in self.blobs):
-            yield from (
-                (self.blobs[key] for key, _ in run) if is_blob else self._session.read(state, list(run))
-            )
+        for is_blob, group in groupby(pieces, lambda piece: piece[0] in self.blobs):
+            run = list(group)
+            yield from (self.blobs[key] for key, _ in run) if is_blob else self._session.read(state, run)
 
 
-def against_base(session: Session, state: State) -> BaseDiff:
-    """Working files only, without folders and git's own files."""
+def against_base(session: Session, state: State, paths: Sequence[str] = ()) -> BaseDiff:
+    """Working files only, without folders and git's own files. `paths` are as `cat` takes them."""
     layout, reader = state.layout, _Before(session)
     work = unescape(layout.work) or "/"
     tops = (layout.absolute(stored) for stored, base in state.bases.items() if base.kind == "git")
@@ -96,6 +96,11 @@ def against_base(session: Session, state: State) -> BaseDiff:
         notes.append("the session does not record its base, so each stored file is shown as new")
     for stored in unknown:
         after.files.pop(stored, None)
+    if paths:
+        folders = {layout.absolute(files.ever_stored(state, path)) for path in paths}
+        unknown = {stored for stored in unknown if under(layout.absolute(stored), folders)}
+        for side in (before, after):
+            side.files = {s: entry for s, entry in side.files.items() if under(layout.absolute(s), folders)}
     return BaseDiff(
         Comparison(reader, before, session, after), top, sorted(map(layout.absolute, unknown)), notes
     )

@@ -65,6 +65,7 @@ class Catalog:
         *,
         refresh: bool = False,
         among: Collection[str] | None = None,
+        agent: str | None = None,
     ) -> list[Row]:
         """Newest first. Times are in seconds since the epoch. `refresh` trusts nothing that is cached.
 
@@ -75,6 +76,8 @@ class Catalog:
 
         def wanted(row: Row) -> bool:
             if not (earliest <= row.time <= latest and (key is None or key in row.workspace_keys)):
+                return False
+            if agent not in (None, row.agent):
                 return False
             if tags and row.problem:
                 self.undecided.append(row)
