@@ -110,6 +110,8 @@ def main():
             timed("rewind by 10 calls", 1, ["rewind", ID, "--here", "--before", late], head)
             timed("rewind by half", 1, ["rewind", ID, "--here", "--before", middle], head)
             timed("cat --at", 1, ["cat", ID, path, "--at", middle])
+            timed("blame", 1, ["blame", path, "--session", ID])
+            timed("blame, with no session named", 1, ["blame", path])
             timed("fork --count 10", 3, ["fork", ID, "--before", middle, "--count", 10])
     return targets.report()
 

@@ -15,33 +15,48 @@ from typing import NoReturn
 from agentstated.cli import terminal
 from agentstated.errors import Error, Exit, UsageError
 
-COMMANDS = {
-    "daemon": "capture every agent container on this host",
-    "status": "show what the daemon is doing; exit 0 only when it is healthy",
-    "sync": "capture a container or a folder once",
-    "restore": "put a session into a container or a folder",
-    "rewind": "put conversation and files back to just before a tool call",
-    "fork": "make new sessions from any moment of one",
-    "run": "create, restore, start, capture and remove a container",
-    "sidecar": "restore and capture the volumes of a Kubernetes pod, from inside it",
-    "ls": "list sessions",
-    "show": "describe a session and its files",
-    "log": "print a session's conversation",
-    "grep": "search sessions",
-    "cat": "print a stored file",
-    "diff": "compare two checkpoints or two sessions",
-    "export": "write a session as a tar, a zip or a web page",
-    "web": "browse sessions in a read-only viewer",
-    "verify": "check every digest and the chain of checkpoints",
-    "du": "show what workspaces and sessions take up",
-    "prune": "apply the retention policy",
-    "rm": "delete a session or a workspace",
-    "redact": "remove text or detected credentials from stored sessions",
-    "pin": "keep a session from being pruned",
-    "keygen": "make a key for encryption",
-    "doctor": "check the engine, the host and the store",
-    "completion": "print a completion script for a shell",
+_GROUPS = {
+    "capture": {
+        "daemon": "capture every agent container on this host",
+        "run": "create, restore, start, capture and remove a container",
+        "sync": "capture a container or a folder once",
+        "sidecar": "restore and capture the volumes of a Kubernetes pod, from inside it",
+    },
+    "go back": {
+        "restore": "put a session into a container or a folder",
+        "rewind": "put conversation and files back to just before a tool call",
+        "fork": "make new sessions from any moment of one",
+    },
+    "find and read": {
+        "ls": "list sessions",
+        "grep": "search sessions",
+        "show": "describe a session and its files",
+        "log": "print a session's conversation",
+        "cat": "print a stored file",
+        "diff": "show what a session changed, or compare two",
+        "blame": "name the tool call that last changed each line of a file",
+        "usage": "add up tokens by workspace, model or day",
+        "export": "write a session as a tar, a zip or a web page",
+        "web": "browse sessions in a read-only viewer",
+    },
+    "look after the store": {
+        "verify": "check every digest and the chain of checkpoints",
+        "du": "show what workspaces and sessions take up",
+        "prune": "apply the retention policy",
+        "pin": "keep a session from being pruned",
+        "rm": "delete a session or a workspace",
+        "redact": "remove text or detected credentials from stored sessions",
+    },
+    "set up and check": {
+        "doctor": "check the engine, the host and the store",
+        "status": "show what the daemon is doing; exit 0 only when it is healthy",
+        "keygen": "make a key for encryption",
+        "completion": "print a completion script for a shell",
+    },
 }
+COMMANDS = {name: summary for group in _GROUPS.values() for name, summary in group.items()}
+# For these, --workspace names a workspace that may be new, so it is taken as it is.
+_MAKE_WORKSPACES = ("sync", "run", "sidecar")
 
 _EXAMPLES = """examples:
   agentstated daemon                       capture into the default local store
@@ -55,18 +70,28 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}; see `{self.prog} --help`")
 
 
+def _overview() -> str:
+    parts = ["Keeps the state of coding agents when their containers go."]
+    for title, group in _GROUPS.items():
+        parts.append("\n".join([f"{title}:", *(f"  {name:<12}{summary}" for name, summary in group.items())]))
+    return "\n\n".join(parts)
+
+
 def build_parser(loaded: Collection[str]) -> argparse.ArgumentParser:
     """Only the commands in `loaded` get their options."""
     parser = _Parser(
         prog="agentstated",
-        description="Keeps the state of Claude Code agents when their containers go.",
+        usage="agentstated [options] COMMAND ...",
+        description=_overview(),
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="store_true", help="print the version and exit")
     _add_settings(parser)
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
+    commands = parser.add_subparsers(
+        dest="command", metavar="COMMAND", prog="agentstated", help=argparse.SUPPRESS
+    )
     for name, summary in COMMANDS.items():
         command = commands.add_parser(
             name,
@@ -115,6 +140,10 @@ def _run(argv: Sequence[str]) -> int:
         from agentstated.runtimes.factory import join_rootless_engine
 
         join_rootless_engine()
+    if ":" in (getattr(args, "workspace", None) or "") and args.command not in _MAKE_WORKSPACES:
+        from agentstated.cli.selection import full_workspace
+
+        args.workspace = full_workspace(settings, args.workspace)
     if settings.tenants:
         from agentstated.cli.tenants import narrow
 

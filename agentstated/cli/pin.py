@@ -23,7 +23,8 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace, settings: Settings) -> int:
     archive = Archive.from_settings(settings)
     seen = overlay.with_spool(archive, settings)
-    listing = inventory.list_session(archive, inventory.find(seen, args.session, args.workspace).id)
+    reference = selection.id_or_reference(settings, args.session, args.workspace)
+    listing = inventory.list_session(archive, inventory.find(seen, reference, args.workspace).id)
     if args.remove:
         pins.unpin(listing)
     else:

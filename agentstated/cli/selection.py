@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from agentstated.agents.timeline import Moment, find_moment
 from agentstated.archive.names import Point, escape_id
-from agentstated.archive.session import Session
+from agentstated.archive.session import UNREADABLE, Session
 from agentstated.cli import filters, terminal
 from agentstated.errors import NotFoundError, UsageError
 from agentstated.settings import Settings
@@ -69,6 +69,14 @@ def find(
     return archive.session(rows[0].id)
 
 
+def id_or_reference(settings: Settings, reference: str, workspace: str | None) -> str:
+    """For a command that also takes a session that is too damaged to be found."""
+    try:
+        return find(settings, reference, workspace).id
+    except (NotFoundError, *UNREADABLE):
+        return reference
+
+
 def _fits_an_id(reference: str) -> bool:
     try:
         return bool(escape_id(reference))
@@ -78,12 +86,14 @@ def _fits_an_id(reference: str) -> bool:
 
 def full_workspace(settings: Settings, name: str) -> str:
     """The workspace that `ls` shows under this name."""
+    from agentstated.cli.tenants import EachStore
     from agentstated.review import naming
     from agentstated.review.catalog import Catalog
 
     if not naming.may_be_short(name):
         return name
-    return naming.full_workspace(name, Catalog(open_archive(settings), settings).rows())
+    listed = EachStore(settings, lambda own: Catalog(open_archive(own), own).rows())
+    return naming.full_workspace(name, [row for rows in listed for row in rows])
 
 
 def chosen(args: Namespace, settings: Settings) -> tuple[Session, Point]:

@@ -11,7 +11,9 @@ from typing import get_args
 from msgspec.structs import astuple
 
 from agentstated.agents.events import Tokens
+from agentstated.archive.archive import Archive
 from agentstated.cli import filters, terminal
+from agentstated.cli.tenants import EachStore
 from agentstated.errors import Exit
 from agentstated.review.catalog import Catalog
 from agentstated.review.naming import short_workspaces
@@ -28,10 +30,16 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace, settings: Settings) -> int:
-    archive = open_archive(settings)
-    rows = Catalog(archive, settings, filters.Counter("listing")).rows(since=args.since)
+    def list_store(own: Settings) -> list[tuple[Archive, str]]:
+        archive = open_archive(own)
+        return [
+            (archive, row.id)
+            for row in Catalog(archive, own, filters.Counter("listing")).rows(since=args.since)
+        ]
+
+    stores = EachStore(settings, list_store)
     uses, problems = usage(
-        [(archive, row.id) for row in rows], args.by, args.since, filters.Counter("reading")
+        [each for found in stores for each in found], args.by, args.since, filters.Counter("reading")
     )
     if args.json:
         terminal.print_json(
@@ -49,4 +57,4 @@ def run(args: Namespace, settings: Settings) -> int:
         )
     for session, problem in problems.items():
         terminal.warn(f"{session} was not counted in full: {problem}")
-    return Exit.PARTIAL if problems else Exit.OK
+    return stores.exit_code or (Exit.PARTIAL if problems else Exit.OK)

@@ -20,7 +20,7 @@ from agentstated.archive.maintenance import inventory, verification
 from agentstated.archive.maintenance.inventory import SessionListing
 from agentstated.archive.maintenance.verification import Verification
 from agentstated.archive.parallel import ahead
-from agentstated.cli import terminal
+from agentstated.cli import selection, terminal
 from agentstated.cli.tenants import EachStore
 from agentstated.errors import Exit, NotFoundError, UsageError
 from agentstated.redact.keyring import Keyring
@@ -62,7 +62,8 @@ def _verify(args: Namespace, settings: Settings, head: str | None) -> list[Verif
     listings: Iterable[SessionListing] = inventory.list_store(archive)
     if args.session is not None:
         spooled = SpooledStore(archive.store, settings.state_dir)
-        session = inventory.find(Archive(spooled, archive.codec), args.session, args.workspace).id
+        reference = selection.id_or_reference(settings, args.session, args.workspace)
+        session = inventory.find(Archive(spooled, archive.codec), reference, args.workspace).id
         if spooled.holds(session):
             terminal.warn(f"what this host's spool still holds of session {session} is not checked")
         listings = [inventory.list_session(archive, session)]

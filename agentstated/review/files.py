@@ -87,7 +87,7 @@ def unmatched(state: State, globs: Sequence[str]) -> frozenset[str]:
     """The stored paths that none of these `--path` patterns covers. Some file must match."""
     if not globs:
         return frozenset()
-    from agentstated.capture.globs import Globs
+    from agentstated.capture.scan.globs import Globs
 
     layout = state.layout
     wanted = Globs(tuple(globs), unescape(layout.work) or "/")

@@ -32,6 +32,27 @@ def calls(count):
         yield kinds[number - 1] if number <= len(kinds) else chance.choice(kinds)
 
 
+def assert_blame_names_each_call(cli, session, ids, views):
+    """`views` show the tree before each call, and at the end."""
+    sums = [
+        dict(reversed(line.split("  ")) for line in view.splitlines() if "  ./" in line) for view in views
+    ]
+    for path in sums[-1]:
+        changed = [
+            call
+            for call, old, new in zip(ids, sums, sums[1:], strict=False)
+            if old.get(path) != new.get(path)
+        ]
+        if changed:
+            assert [event["call"] for event in cli.json("log", session, "--path", path)] == changed, path
+            for line in cli.json("blame", path, "--session", session):
+                assert line["doubt"] == "" and line["call"] in (*changed, ""), (path, line)
+            assert line["call"] == changed[-1] or path == "./kept", (path, line)
+            if path == "./kept":
+                for line in cli.json("blame", path, "--session", session)[1:]:
+                    assert line["text"].startswith(f"echo {line['content']} >> kept"), line
+
+
 @pytest.mark.parametrize("count", [3, pytest.param(100, marks=pytest.mark.soak)])
 def test_a_rewind_to_each_call_is_exact_and_a_fork_resumes(cli, daemon, containers, model, count):
     daemon()
@@ -60,6 +81,7 @@ def test_a_rewind_to_each_call_is_exact_and_a_fork_resumes(cli, daemon, containe
     box.write(f"{WORK}/mine", "written after the turn")
     ids = [event["call"] for event in cli.json("log", session) if event["kind"] == "tool_call"]
     assert len(ids) == len(views) - 1
+    assert_blame_names_each_call(cli, session, ids, views)
     fork = cli.ok("fork", session, "--before", ids[2]).strip()
 
     for call, view in reversed(list(zip(ids, views, strict=False))):

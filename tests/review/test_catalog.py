@@ -16,12 +16,7 @@ from agentstated.spool.files import Spooled
 from agentstated.spool.overlay import open_archive
 from agentstated.state.directory import for_store
 from agentstated.stores.folder import FolderStore
-from tests.review.shelf import Author, Shelf, said
-
-
-@pytest.fixture
-def shelf(tmp_path, capsysbinary, monkeypatch):
-    return Shelf(tmp_path, capsysbinary, monkeypatch)
+from tests.review.shelf import Author, said
 
 
 @pytest.fixture

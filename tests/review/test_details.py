@@ -3,12 +3,7 @@ import pytest
 from agentstated.archive.layout import Layout
 from agentstated.archive.records import Skip
 from agentstated.review import details
-from tests.review.shelf import Shelf, said
-
-
-@pytest.fixture
-def shelf(tmp_path, capsysbinary, monkeypatch):
-    return Shelf(tmp_path, capsysbinary, monkeypatch)
+from tests.review.shelf import said
 
 
 def wrote(path, message):

@@ -4,12 +4,6 @@ import re
 import pytest
 
 from agentstated.review import diffs
-from tests.review.shelf import Shelf
-
-
-@pytest.fixture
-def shelf(tmp_path, capsysbinary, monkeypatch):
-    return Shelf(tmp_path, capsysbinary, monkeypatch)
 
 
 def applied(before, patch):

@@ -4,13 +4,6 @@ import sys
 import pytest
 
 from agentstated.archive.records import Entry, Skip
-from tests.review.shelf import Shelf
-
-
-@pytest.fixture
-def shelf(tmp_path, capsysbinary, monkeypatch):
-    return Shelf(tmp_path, capsysbinary, monkeypatch)
-
 
 DATA = b"\x1b[2J\xff caf\xc3\xa9\n"
 

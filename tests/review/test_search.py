@@ -7,12 +7,7 @@ import pytest
 
 from agentstated.review import search_files, search_text
 from agentstated.review.catalog import forget
-from tests.review.shelf import Shelf, said
-
-
-@pytest.fixture
-def shelf(tmp_path, capsysbinary, monkeypatch):
-    return Shelf(tmp_path, capsysbinary, monkeypatch)
+from tests.review.shelf import said
 
 
 def grep(shelf, *args):
