@@ -21,7 +21,6 @@ from agentstated.cli import selection, terminal
 from agentstated.errors import Exit, UsageError
 from agentstated.review.conversation import Conversation
 from agentstated.review.export import Caveats, write_package
-from agentstated.review.files import unmatched
 from agentstated.settings import Settings
 
 _FORMATS = ("tar", "tar.gz", "tar.zst", "zip", "html")
@@ -44,7 +43,7 @@ def run(args: Namespace, settings: Settings) -> int:
         raise UsageError("--path chooses the files of a tar or a zip, and a web page holds none")
     session, point = selection.chosen(args, settings)
     state = session.state(point)
-    if omitted := unmatched(state, args.path):
+    if omitted := selection.unmatched(state, args.path):
         state.files = {stored: entry for stored, entry in state.files.items() if stored not in omitted}
         state.skipped = {stored: skip for stored, skip in state.skipped.items() if stored not in omitted}
         state.deleted -= omitted

@@ -62,9 +62,7 @@ def run(args: Namespace, settings: Settings) -> int:
     session = selection.find(settings, args.session, target.workspace, args.tag)
     moment = selection.moment(session, args, target.workspace)
     if args.path:
-        from agentstated.review.files import unmatched
-
-        options = replace(options, omit=unmatched(session.state(moment.point), args.path))
+        options = replace(options, omit=selection.unmatched(session.state(moment.point), args.path))
     with target.open(options) as to, terminal.Progress("restoring") as progress:
         report = restore(
             settings, session, moment, to.container, to.fs, to.options, progress.update, to.image

@@ -4,8 +4,10 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 
 from agentstated.agents.timeline import Moment, find_moment
+from agentstated.archive.layout import unescape
 from agentstated.archive.names import Point, escape_id
 from agentstated.archive.session import UNREADABLE, Session
+from agentstated.archive.state import State
 from agentstated.cli import filters, terminal
 from agentstated.errors import NotFoundError, UsageError
 from agentstated.settings import Settings
@@ -111,3 +113,21 @@ def checkpoint(session: Session, args: Namespace) -> Point:
     for doubt in found.doubts:
         terminal.warn(doubt)
     return found.point
+
+
+def unmatched(state: State, globs: Sequence[str]) -> frozenset[str]:
+    """The stored paths that none of these `--path` patterns covers. Some file must match."""
+    if not globs:
+        return frozenset()
+    from agentstated.capture.scan.globs import Globs
+
+    layout = state.layout
+    wanted = Globs(tuple(globs), unescape(layout.work) or "/")
+    wanted.check()
+    kept = {p for p, entry in state.files.items() if wanted.match(layout.absolute(p), entry.type == "dir")}
+    if not kept:
+        raise NotFoundError(
+            f"no stored file matches {' or '.join(globs)}: `agentstated show --files` lists them"
+        )
+    others = (p for p in (*state.deleted, *state.skipped) if not wanted.match(layout.absolute(p)))
+    return frozenset(state.files.keys() - kept).union(others)

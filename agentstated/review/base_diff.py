@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, islice
 from stat import S_ISDIR, S_ISLNK
@@ -50,8 +50,13 @@ class _Before:
             yield from (self.blobs[key] for key, _ in run) if is_blob else self._session.read(state, run)
 
 
-def against_base(session: Session, state: State, paths: Sequence[str] = ()) -> BaseDiff:
-    """Working files only, without folders and git's own files. `paths` are as `cat` takes them."""
+def against_base(
+    session: Session, state: State, paths: Sequence[str] = (), since: State | None = None
+) -> BaseDiff:
+    """Working files only, without folders and git's own files. `paths` are as `cat` takes them.
+
+    With `since`, the first side is that earlier state, laid over the base.
+    """
     layout, reader = state.layout, _Before(session)
     work = unescape(layout.work) or "/"
     tops = (layout.absolute(stored) for stored, base in state.bases.items() if base.kind == "git")
@@ -65,16 +70,16 @@ def against_base(session: Session, state: State, paths: Sequence[str] = ()) -> B
         )
         return entry.kind == "artifact" or (entry.kind == "memory" and in_tree)
 
-    def deleted(stored: str) -> bool:
-        return not state.deleted.isdisjoint((stored, *parents(stored)))
-
+    if since:
+        sides = [_over_base(side, state, shown) for side in (since, state)]
+        return BaseDiff(Comparison(session, sides[0], session, sides[1]), top)
     after = State(layout=layout, places=state.places)
     after.files = {stored: entry for stored, entry in state.files.items() if shown(stored, entry)}
     before = State(layout=layout, places=dict(state.places))
     before.files = {
         stored: entry
         for stored, entry in state.originals.items()
-        if shown(stored, entry) and (stored in state.files or deleted(stored))
+        if shown(stored, entry) and (stored in state.files or _is_deleted(state, stored))
     }
     notes, cloned = [], []
     for clone in _clones(state):
@@ -104,6 +109,17 @@ def against_base(session: Session, state: State, paths: Sequence[str] = ()) -> B
     return BaseDiff(
         Comparison(reader, before, session, after), top, sorted(map(layout.absolute, unknown)), notes
     )
+
+
+def _over_base(state: State, newest: State, shown: Callable[[str, Entry], bool]) -> State:
+    """A state's files, and the base's version of those that it had yet to change."""
+    found = {stored: entry for stored, entry in newest.originals.items() if not _is_deleted(state, stored)}
+    found = {stored: entry for stored, entry in (found | state.files).items() if shown(stored, entry)}
+    return State(layout=state.layout, files=found, places=newest.places | state.places)
+
+
+def _is_deleted(state: State, stored: str) -> bool:
+    return not state.deleted.isdisjoint((stored, *parents(stored)))
 
 
 def _in_git(stored: str) -> bool:

@@ -1,7 +1,6 @@
 """A state's files, by the paths that they had in the container."""
 
 import posixpath
-from collections.abc import Sequence
 from datetime import datetime
 
 from msgspec import Struct
@@ -81,24 +80,6 @@ def ever_stored(state: State, path: str) -> str:
     candidates = spellings(state, path)
     known = (p for p in candidates if p in state.files or p in state.originals or p in state.deleted)
     return next(known, candidates[0])
-
-
-def unmatched(state: State, globs: Sequence[str]) -> frozenset[str]:
-    """The stored paths that none of these `--path` patterns covers. Some file must match."""
-    if not globs:
-        return frozenset()
-    from agentstated.capture.scan.globs import Globs
-
-    layout = state.layout
-    wanted = Globs(tuple(globs), unescape(layout.work) or "/")
-    wanted.check()
-    kept = {p for p, entry in state.files.items() if wanted.match(layout.absolute(p), entry.type == "dir")}
-    if not kept:
-        raise NotFoundError(
-            f"no stored file matches {' or '.join(globs)}: `agentstated show --files` lists them"
-        )
-    others = (p for p in (*state.deleted, *state.skipped) if not wanted.match(layout.absolute(p)))
-    return frozenset(state.files.keys() - kept).union(others)
 
 
 def is_binary(start: bytes) -> bool:

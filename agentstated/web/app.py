@@ -11,6 +11,7 @@ from agentstated.archive.archive import Archive
 from agentstated.archive.layout import unescape
 from agentstated.errors import Error, NotFoundError, UsageError
 from agentstated.review.catalog import Catalog, Row
+from agentstated.review.naming import short_workspaces
 from agentstated.review.search import Match, search
 from agentstated.settings import Settings
 from agentstated.web import pages, parameters
@@ -27,6 +28,7 @@ _SESSION_PAGES: dict[str, Callable[[Moment], object]] = {
     "/file": pages.file,
     "/changes": pages.changes,
     "/details": pages.details,
+    "/hit": pages.search_hit,
     "/then": pages.file_then,
     "/raw": pages.download,
     "/pulse": pages.pulse,
@@ -54,7 +56,15 @@ def make_app(archive: Archive, settings: Settings) -> WSGIApplication:
                 hits, notes = _search(archive, settings, query, workspace)
             rows = [row for row in rows if row.id in hits or _describes(query, row)]
         part, later = parameters.page(len(rows), ROWS)
-        values = {"query": query, "workspace": workspace, "hits": hits, "notes": notes, "later": later}
+        names = short_workspaces(row.workspace for row in rows)
+        values = {
+            "names": names,
+            "query": query,
+            "workspace": workspace,
+            "hits": hits,
+            "notes": notes,
+            "later": later,
+        }
         return b"".join(render("sessions", store=archive.store.url, rows=rows[part], **values))
 
     app.install(_explained)
@@ -75,7 +85,7 @@ def _search(
     for match in found.matches:
         if len(shown := hits.setdefault(match.session, [])) < _HITS_SHOWN:
             shown.append(match)
-    notes = [f"Only the first {_HITS:,} files that match are counted."] * found.truncated
+    notes = [f"Only the first {_HITS:,} files that match are counted."] if found.truncated else []
     if found.problems:
         notes.append(f"Sessions that could not be searched in full: {len(found.problems)}.")
     return hits, notes

@@ -80,6 +80,7 @@ def _stop(session: Session, point: Point) -> Stop:
     written = (changes.files | changes.appended).items()
     paths = [path for path, entry in written if entry.kind != "transcript" and entry.type != "dir"]
     paths += (*changes.removed, *changes.deleted)
+    paths = [path for path in paths if "/.git/" not in path]
     gap = header.closed and not header.summary.complete
     return Stop(point, header.time, tuple(map(unescape, paths[:_NAMED])), len(paths), gap)
 
@@ -129,6 +130,9 @@ class Moment:
         """Another page of this session: unless the query says otherwise, at the same moment."""
         return link(page, **(self.query | query))
 
+    def event_link(self, position: str) -> str:
+        return f"{self.link('session', start=position)}#at-{position}"
+
     def before_change(self, stored: str) -> State:
         """The last state in which a file was not yet the version that it is at this moment."""
 
@@ -138,7 +142,12 @@ class Moment:
 
         points, wanted = self.session.history(self.point), version(self.state)
         changed = bisect_left(points, True, key=lambda point: version(self.state_at(point)) == wanted)
-        return self.state_at(points[changed - 1]) if changed else State(layout=self.state.layout)
+        before = self.state_at(points[changed - 1]) if changed else State(layout=self.state.layout)
+        if stored in before.files or stored in before.deleted or stored not in self.state.originals:
+            return before
+        return State(
+            layout=before.layout, files={stored: self.state.originals[stored]}, places=self.state.places
+        )
 
     def nearby(self) -> list[Stop]:
         """Newest first."""

@@ -2,22 +2,26 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from urllib.parse import quote
 
 from bottle import HTTPResponse, response
 
 from agentstated.agents.events import Event
+from agentstated.agents.registry import is_transcript
 from agentstated.archive.layout import escape, unescape
 from agentstated.archive.state import State
 from agentstated.errors import DamagedError, NotFoundError, ThinnedError, UsageError
 from agentstated.review import diffs, files
+from agentstated.review.base_diff import against_base
+from agentstated.review.blame import blame
 from agentstated.review.conversation import Conversation
 from agentstated.settings import KIB, MIB
 from agentstated.web import parameters
 from agentstated.web.moments import Moment
-from agentstated.web.rendering import render, steps
+from agentstated.web.rendering import Step, render, steps
 
 EVENTS = 150
 FILES = 500
@@ -25,6 +29,10 @@ CHANGES = 20
 PREVIEW = 256 * KIB
 # A page of events ends early once it holds this much text.
 _PAGE_TEXT = 4 * MIB
+_FILTERS: dict[str, Callable[[Step], bool]] = {
+    "prompts": lambda step: step.event.kind == "prompt" and not step.event.agent,
+    "errors": lambda step: (step.result or step.event).error,
+}
 _IMAGES = {f".{name}": f"image/{name}" for name in ("png", "jpeg", "gif", "webp", "avif", "bmp")} | {
     ".jpg": "image/jpeg",
     ".svg": "image/svg+xml",
@@ -39,6 +47,8 @@ def conversation(moment: Moment) -> bytes:
     """A closed session opens at its start; a live one, or a chosen moment, at its end."""
     talk = Conversation(moment.session, moment.state)
     start, before = parameters.text("start"), parameters.text("before")
+    if only := parameters.text("only"):
+        return _filtered(moment, talk, only)
     earlier = later = None
     if not start and (before or parameters.text("tail") or moment.live or moment.pinned):
         events, beyond = _fill(reversed(list(talk.events(before=before, tail=EVENTS + 1))))
@@ -50,7 +60,28 @@ def conversation(moment: Moment) -> bytes:
         earlier, later = start if start != "0" else None, beyond.position if beyond else None
         refresh = moment.link("session", start=start or 0)
     values = {"earlier": earlier, "later": later, "refresh": refresh, "faults": talk.faults}
-    return _page("session", moment, steps=steps(events), **values)
+    return _page("session", moment, steps=steps(events), only="", speaker=talk.agent.title, **values)
+
+
+def _filtered(moment: Moment, talk: Conversation, only: str) -> bytes:
+    if only not in _FILTERS:
+        raise UsageError(f"the address gives {only[:40]!r} for only, which takes {' or '.join(_FILTERS)}")
+    start = parameters.text("start")
+    found = list(islice(filter(_FILTERS[only], steps(talk.events(start=start))), EVENTS + 1))
+    later = found[EVENTS].event.position if len(found) > EVENTS else None
+    values = {"earlier": None, "later": later, "faults": talk.faults, "speaker": talk.agent.title}
+    return _page("session", moment, steps=found[:EVENTS], only=only, keep={"only": only}, **values)
+
+
+def search_hit(moment: Moment) -> HTTPResponse:
+    """From a line that a search found to its event, or to that line of its file."""
+    stored, line = parameters.text("path"), int(parameters.number("line") or 1)
+    talk = Conversation(moment.session, moment.state)
+    if is_transcript(moment.state, stored) and (position := talk.position_of(stored, line)):
+        target = moment.event_link(position)
+    else:
+        target = f"{moment.link('file', path=stored, source=1)}#L{line}"
+    return HTTPResponse(status=303, Location=target)
 
 
 def _fill(events: Iterable[Event]) -> tuple[list[Event], Event | None]:
@@ -62,6 +93,7 @@ def _fill(events: Iterable[Event]) -> tuple[list[Event], Event | None]:
             return page, event
         page.append(event)
         size += len(event.text) + sum(map(len, event.input.values()))
+        size += sum(len(image.data) for image in event.images)
     return page, None
 
 
@@ -106,28 +138,29 @@ def file(moment: Moment) -> bytes:
         shown["note"] = "A binary file: download it to see it."
     else:
         shown["text"] = data.decode(errors="backslashreplace")
-        shown["note"] = "This is only the start: download the file for the rest." * (entry.size > PREVIEW)
+        if entry.size > PREVIEW:
+            shown["note"] = "This is only the start: download the file for the rest."
+        elif entry.kind != "transcript":
+            # A file can be read even where its history cannot.
+            with suppress(DamagedError, ThinnedError, UsageError):
+                shown["authors"] = blame(Conversation(moment.session, state), stored).authors
     alone = State(layout=state.layout, files={stored: entry} if entry else {}, places=state.places)
     keep = {"path": stored, "view": view, "source": parameters.text("source")}
     return _page("file", moment, path=path, file=next(iter(files.listing(alone)), None), keep=keep, **shown)
 
 
 def changes(moment: Moment) -> bytes:
-    """By default, what the chosen checkpoint changed or, with none chosen, what the whole session did."""
+    """By default, what the chosen checkpoint changed or, with none chosen, all that differs from the base."""
     given = parameters.number("base")
     base = int(given) if given is not None else moment.point.sequence - 1 if moment.pinned else 0
     earlier = next((point for point in moment.history if point.sequence == base), None)
     if earlier is None and base >= moment.history[0].sequence:
         raise NotFoundError(f"this branch has no checkpoint {base}")
-    before = moment.state_at(earlier) if earlier else State()
-    comparison = diffs.compare(moment.session, before, moment.session, moment.state)
-    found = [
-        change
-        for change in comparison.changes()
-        if change.kind != "transcript" and {e.type for e in (change.before, change.after) if e} != {"dir"}
-    ]
+    start = against_base(moment.session, moment.state, since=moment.state_at(earlier) if earlier else None)
+    comparison, notes, unknown = start.comparison, start.notes, start.unknown
+    found = comparison.changes()
     part, later = parameters.page(len(found), CHANGES)
-    values = {"total": len(found), "base": base, "later": later}
+    values = {"total": len(found), "base": base, "later": later, "notes": notes, "unknown": unknown}
     return _page("changes", moment, changes=list(comparison.patches(found[part])), **values)
 
 

@@ -1,6 +1,7 @@
 """Turns what agents wrote into HTML in which nothing runs and nothing loads."""
 
 import posixpath
+import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -12,6 +13,7 @@ from markupsafe import Markup
 
 from agentstated.agents.events import Event
 from agentstated.archive.layout import escape, unescape
+from agentstated.review.naming import short_workspace
 from agentstated.units import format_size
 
 # Longer text is shown plain: parsing Markdown costs far more than escaping it.
@@ -99,6 +101,8 @@ _TEMPLATES.filters.update(
     shown=lambda path: escape(path).replace("%25", "%"),
     from_folder=_from_folder,
     basename=posixpath.basename,
+    short_workspace=short_workspace,
+    quoted=shlex.quote,
     number="{:,}".format,
 )
 

@@ -6,37 +6,8 @@ from msgspec.structs import replace
 
 from agentstated.archive.archive import Archive
 from agentstated.archive.codec import Codec
-from agentstated.archive.compaction import compact
 from agentstated.archive.records import Base, Changes, Entry
-from agentstated.archive.sink import StoreSink
-from tests.rig.recordings import WORK, Recording
-
-
-class Worker(Recording):
-    """Writes each file halfway through the last call, and cuts a checkpoint at its end."""
-
-    def start(self, prompt, **originals):
-        self.commit(self.prompt(prompt))
-        entries = {f"work/{name}": self.entry_for(data, mtime_ns=1) for name, data in originals.items()}
-        self.writer.commit(Changes(originals=entries, bases={"work": Base("git", "a" * 40)}))
-        return self
-
-    def version(self, name, data, **fields):
-        created = f"work/{name}" not in self.writer.state.originals
-        return self.entry_for(
-            data, **{"mtime_ns": self.now * 10**9 - 500_000_000, "created": created} | fields
-        )
-
-    def call(self, command, *before, mtime_ns=None, **files):
-        lines = self.tool("Bash", command=command)
-        call = lines.split(b'"tool_use_id": "')[1].split(b'"')[0].decode()
-        fields = {"mtime_ns": mtime_ns} if mtime_ns else {}
-        entries = {f"work/{name}": self.version(name, data, **fields) for name, data in files.items()}
-        self.commit(*before, lines, files=entries, call=call)
-
-    def snapshot(self):
-        objects = self.archive.session(self.session).objects
-        self.writer.adopt(compact(objects, StoreSink(self.archive.store), self.writer.state.copy()))
+from tests.rig.recordings import WORK, Worker
 
 
 @pytest.fixture

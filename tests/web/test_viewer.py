@@ -18,7 +18,7 @@ from agentstated.web.app import make_app
 from agentstated.web.server import Server
 from agentstated.web.standalone import write_page
 from tests.rig.product import EXECUTABLE
-from tests.rig.recordings import WORK, Recording
+from tests.rig.recordings import WORK, Recording, Worker
 
 # Whatever gets through asks the viewer's own port for /leak, or marks the page.
 ACTIVE = "<script>document.title='ran'</script><img src=/leak onerror=\"document.title='ran'\">"
@@ -37,7 +37,9 @@ class Client:
     def get(self, path, method="GET", **headers):
         connection = HTTPConnection("127.0.0.1", self.port)
         target = path if path.startswith("/") else self.root + path.removeprefix("./")
-        connection.request(method, target, headers={"Cookie": self.cookie.split(";")[0], **headers})
+        connection.request(
+            method, target.partition("#")[0], headers={"Cookie": self.cookie.split(";")[0], **headers}
+        )
         response = connection.getresponse()
         response.text = response.read().decode()
         connection.close()
@@ -167,7 +169,7 @@ def test_search_finds_titles_and_content(viewer, archive):
     for name, title, text in (("a", "Needle work", "x"), ("b", "Other", "a needle"), ("c", "Third", "y")):
         rec = Recording(archive, name)
         rec.commit(rec.prompt(text), title=title, close=True)
-    assert {link for link in links(viewer.get("?q=needle")) if "id=" in link} == {
+    assert {link for link in links(viewer.get("?q=needle")) if "session?id=" in link} == {
         "./session?id=a",
         "./session?id=b",
     }
@@ -244,3 +246,31 @@ def test_the_command_serves_until_stopped_and_logs_no_token(cli):
             process.terminate()
         assert client.url.partition("=")[2] not in process.stderr.read()
     assert process.returncode == 0
+
+
+PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
+
+
+def test_from_a_search_hit_and_a_line_to_the_call_and_its_commands(archive, viewer, page):
+    work = Worker(archive).start("first prompt", f=b"a\nb\n")
+    picture = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PNG}}
+    work.call("sed -i s/b/c/ f", work.tool("Bash", "a needle", error=True), f=b"a\nc\n")
+    work.commit(
+        work.prompt([picture]), files={"work/.git/index": work.version(".git/index", b"x")}, close=True
+    )
+    page.goto(viewer.url)
+    page.fill("[name=q]", "needle")
+    page.press("[name=q]", "Enter")
+    page.click(".hit")
+    assert "a needle" in page.inner_text(".step:target .inside")
+    assert page.eval_on_selector(".attached", "image => image.decode().then(() => image.naturalWidth)") == 1
+    for name, count in (("Errors", 1), ("Prompts", 2)):
+        page.click(f".filters >> text={name}")
+        page.wait_for_selector(f".filters [aria-current] >> text={name}")
+        assert page.locator(".step").count() == count
+    page.click(".tabs >> text=Changes")
+    assert page.inner_text(".bar b") == "1 file changed" and "+1 \u22121" in page.inner_text("section .bar")
+    page.click("section .bar a")
+    page.click("#L2 a.author")
+    assert page.inner_text(".step:target .number") == "2"
+    assert "agentstated fork s --before 2" in page.inner_text(".step:target .inside")

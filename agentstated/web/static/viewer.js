@@ -59,4 +59,5 @@ document.addEventListener("change", ({ target }) => {
 });
 
 localTimes();
+document.getElementById(location.hash.slice(1))?.querySelector("details")?.setAttribute("open", "");
 setTimeout(watch, POLL_MS);
