@@ -108,7 +108,11 @@ class State(Struct):
         return {place[0] for place in list(self.places.values())}
 
     def thinned(self, entry: Entry) -> bool:
-        return any(key not in self.places for key, _ in entry.pieces)
+        # A generator would take three times as long, and this is asked of every file.
+        for key, _ in entry.pieces:  # noqa: SIM110
+            if key not in self.places:
+                return True
+        return False
 
     def copy(self) -> Self:
         twin = copy(self)

@@ -316,7 +316,8 @@ class SessionFiles:
         batch.sort(key=lambda stored: (not isinstance(waiting.get(stored), Found), stored != main))
         mapped = self._prepare(queue, batch)
         for stored in batch:
-            yield from self._await_room(urgent)
+            while not self._has_room(urgent):
+                yield False
             change = waiting.pop(stored, None)
             if isinstance(change, Found):
                 if not (urgent or this.final or change.may_be_base):
@@ -325,7 +326,8 @@ class SessionFiles:
                 for _ in reader.read(stored, change, mapped, opened[1] if opened else None):
                     queue.half_read = stored
                     yield True
-                    yield from self._await_room(urgent)
+                    while not self._has_room(urgent):
+                        yield False
                 queue.half_read = None
             elif change:
                 how, gone = change
@@ -353,14 +355,14 @@ class SessionFiles:
         for base in {base for _, _, base in originals.values()}:
             base.expect_reads([path for path, _, its in originals.values() if its is base])
         for stored in list(originals):
-            yield from self._await_room(urgent=False)
+            while not self._has_room(urgent=False):
+                yield False
             for _ in self._reader.read_original(stored):
                 yield True
             yield True
 
-    def _await_room(self, urgent: bool) -> Iterator[bool]:
-        while not self._context.destination.spool.has_room(self._context.container.id, urgent=urgent):
-            yield False
+    def _has_room(self, urgent: bool) -> bool:
+        return self._context.destination.spool.has_room(self._context.container.id, urgent=urgent)
 
     def give_up(self, reason: str) -> None:
         """List all that is still unread as lost."""

@@ -90,7 +90,7 @@ class Reader:
         self, stored: str, found: Found, mapped: Collection[int] = (), opened: File | None = None
     ) -> Iterator[None]:
         """`mapped` are the inodes that can change with no new time. `opened` is the file, if it is open."""
-        path, kind, stat, folder, *_ = found
+        path, kind, stat, folder = found.path, found.kind, found.stat, found.folder
         checkpointer, previous = self._checkpointer, self._state.files.get(stored)
         began = self._context.clock.time()
         self.busy.discard(stored)
@@ -113,7 +113,7 @@ class Reader:
                 fs = self._fs if found.stand_in is None else SingleFile(path, stat.mode, found.stand_in)
                 saved = yield from self._saver.save(fs, source, previous, grown=grown)
                 if isinstance(saved, Skip) and folder.checkout and folder.checkout.tracks(path):
-                    saved = yield from self._saver.save(self._fs, source._replace(tracked=True), previous)
+                    saved = yield from self._saver.save(self._fs, replace(source, tracked=True), previous)
             if isinstance(saved, Skip):
                 checkpointer.skip(stored, saved, fingerprint(stat))
                 return
@@ -137,16 +137,16 @@ class Reader:
             self.tailed[stored] = path, self._context.clock.monotonic() + _REST + stat.size / _REST_BYTES
 
     def _source(self, stored: str, found: Found) -> Source:
-        path, kind, stat, folder, *_ = found
-        if (checkout := folder.checkout) is None:
+        path, kind, stat = found.path, found.kind, found.stat
+        if (checkout := found.folder.checkout) is None:
             return Source(path, stored, kind, stat)
         # Asking git means parsing its index, so only a file that would otherwise be left out does.
         tracked = not S_ISDIR(stat.mode) and credential(path) is not None and checkout.tracks(path)
         return Source(path, stored, kind, stat, tracked, partial(pushed_version, checkout, path))
 
     def _stage(self, stored: str, found: Found, saved: Saved, previous: Entry | None) -> None:
-        path, kind, _, folder, *_ = found
-        entry, stat, base = saved.entry, saved.stat, folder.base
+        path, kind, base = found.path, found.kind, found.folder.base
+        entry, stat = saved.entry, saved.stat
         if previous and stored == self._state.main and is_older_copy(previous, entry):
             return
         created = previous.created if previous else False

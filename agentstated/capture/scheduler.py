@@ -1,6 +1,6 @@
 """When to store a change: at once after a quiet spell, and less often for what keeps changing."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 # Writes that belong together, such as a temp file and its rename, arrive within this. It outlasts a tick of
 # the clock that dates files, or each would have to be read a second time.
@@ -13,8 +13,7 @@ _SINGLE, _STREAM = 0.9, 1.35
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 1.0, 60.0
 
 
-@dataclass
-class _Hot:
+class _Hot(Struct):
     changed: float
     read: float = 0
     backoff: float = 0

@@ -1,7 +1,7 @@
 """Files and folders that hold credentials, and so are never stored."""
 
-import posixpath
 import re
+from functools import lru_cache
 
 CREDENTIAL_FOLDER = "credential folder"
 CREDENTIAL_FILE = "credential file"
@@ -10,7 +10,7 @@ _CREDENTIAL_FOLDERS = frozenset(
     {".aws", ".ssh", ".gnupg", ".kube", ".docker", ".azure", ".oci", ".password-store"}
 )
 _CREDENTIAL_SUBFOLDERS = tuple(
-    f"/.config/{name}" for name in ("gcloud", "gh", "glab-cli", "op", "rclone", "sops")
+    f"/.config/{name}/" for name in ("gcloud", "gh", "glab-cli", "op", "rclone", "sops")
 )
 
 _CREDENTIAL_NAME = re.compile(
@@ -52,11 +52,12 @@ _HELPER_PASSWORD = re.compile(rb"(?i)(password=)[^\s\"'\\;$]++")
 
 
 def is_credential_folder(path: str) -> bool:
-    return path.rpartition("/")[2] in _CREDENTIAL_FOLDERS or f"/{path}".endswith(_CREDENTIAL_SUBFOLDERS)
+    return path.rpartition("/")[2] in _CREDENTIAL_FOLDERS or f"/{path}/".endswith(_CREDENTIAL_SUBFOLDERS)
 
 
+@lru_cache(4)
 def is_credential_file(path: str) -> bool:
-    """Judged by its name alone."""
+    """Judged by its name alone. A scan asks about each file more than once."""
     if ".tmp." in path:
         path = _TEMPORARY.sub("", path)
     name = path.rpartition("/")[2]
@@ -67,11 +68,11 @@ def is_credential_file(path: str) -> bool:
 
 def credential(path: str) -> str | None:
     """Why a path must stay behind, for its own name or that of a folder above it. None if it need not."""
-    folder = path
-    while folder.strip("/"):
-        if is_credential_folder(folder):
-            return CREDENTIAL_FOLDER
-        folder = posixpath.dirname(folder)
+    if "/." in (enclosed := f"/{path}/") and (
+        not _CREDENTIAL_FOLDERS.isdisjoint(path.split("/"))
+        or ("/.config/" in enclosed and any(folder in enclosed for folder in _CREDENTIAL_SUBFOLDERS))
+    ):
+        return CREDENTIAL_FOLDER
     return CREDENTIAL_FILE if is_credential_file(path) else None
 
 

@@ -58,11 +58,17 @@ class KnownValues:
             if len(form) not in (lengths := self._lengths.get(form[:_ANCHOR], ())):
                 self._lengths[form[:_ANCHOR]] = (*lengths, len(form))
         self._anchors = Literals(list(self._lengths))
+        self._starts = {anchor[:_SHORTEST_TORN] for anchor in self._lengths}
+        shortest = min(map(len, self._forms), default=2 * _ANCHOR)
+        # How long a torn end can be, of those that are too short for an anchor to find.
+        self._short_ends = range(max(_SHORTEST_TORN, min(patterns.TORN_LENGTH, (shortest + 1) // 2)), _ANCHOR)
 
     def find(self, data: bytes, *, torn: bool = True) -> Iterator[Span]:
         """With `torn`, also a value that `data` ends in the middle of: its writer may not have finished."""
-        size = len(data)
-        near_end = list(range(max(0, size - _ANCHOR + 1), size - _SHORTEST_TORN + 1))
+        size, near_end = len(data), []
+        for length in self._short_ends:
+            if length <= size and data[size - length : size - length + _SHORTEST_TORN] in self._starts:
+                near_end.append(size - length)
         for start, anchor in self._anchors.find(data):
             for length in self._lengths[anchor]:
                 if start + length > size:
@@ -75,7 +81,7 @@ class KnownValues:
                         end + 1 if after and end < size and data[end] in _BASE64 else end,
                         name,
                     )
-        for start in sorted(set(near_end)) if torn else ():
+        for start in sorted(set(near_end)) if torn and near_end else ():
             rest = data[start:]
             index = bisect_left(self._sorted, rest)
             for form in self._sorted[index : index + 4]:

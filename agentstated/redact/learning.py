@@ -9,7 +9,7 @@ from stat import S_ISDIR
 
 from agentstated.fs.base import Filesystem
 from agentstated.redact import detection
-from agentstated.redact.credential_files import credential, is_credential_file, is_git_config
+from agentstated.redact.credential_files import credential, is_git_config
 from agentstated.redact.env import is_distinctive, live_secrets, name_kind
 from agentstated.redact.known_secrets import KnownSecrets
 from agentstated.redact.randomness import is_random
@@ -29,11 +29,12 @@ _LARGEST = 16 << 20
 _MOST_KEYS = 100
 
 # These are stored, masked, but are known to be where people put secrets.
-_SETTINGS_FILE = re.compile(
-    r"(?:.*\.(?:env|tfvars|tfvars\.json)|secrets?\.(?:ya?ml|json|toml)|credentials(?:\.(?:json|ya?ml|toml))?"
-    r"|(?:.*\.claude/)settings\.json)",
-    re.DOTALL,
-)
+_SETTINGS_ENDINGS = (".env", ".tfvars", ".tfvars.json", "/.claude/settings.json")
+_SETTINGS_NAMES = {"credentials"} | {
+    f"{stem}.{ending}"
+    for stem in ("secret", "secrets", "credentials")
+    for ending in ("json", "toml", "yaml", "yml")
+}
 _SETTING = re.compile(
     r"""(?m)(?:^|[{,])[ \t-]*+(?:export[ \t]++)?(?://\S*:)?["']?([A-Za-z_][\w.-]{0,63}+)["']?"""
     r"""[ \t]*+[=:][ \t]*+"""
@@ -49,9 +50,9 @@ _ONE_TOKEN = re.compile(r"\s*+([^\s=:]{16,}+=*+)\s*+")
 def holds_credentials(path: str) -> bool:
     """Whether a file, by its path, is one to learn from. It may be one that is stored too."""
     name = path.rpartition("/")[2]
-    if is_credential_file(path) or _SETTINGS_FILE.fullmatch(name) or path.endswith("/.claude/settings.json"):
+    if credential(path) or name in _SETTINGS_NAMES or path.endswith(_SETTINGS_ENDINGS):
         return True
-    return (name == "config" and is_git_config(path)) or ("/." in path and credential(path) is not None)
+    return name == "config" and is_git_config(path)
 
 
 def learn_file(

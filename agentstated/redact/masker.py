@@ -3,7 +3,9 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import itemgetter
-from typing import Literal, NamedTuple
+from typing import Literal
+
+from msgspec import Struct
 
 from agentstated.redact import detection, jsonl
 from agentstated.redact.jsonl import SignedSpans, Span, unsigned
@@ -15,7 +17,7 @@ Style = Literal["plain", "output", "transcript"]
 Read = Callable[[int, int], bytes]
 
 
-class Window(NamedTuple):
+class Window(Struct, frozen=True):
     """A range of a file, with the spans to mask in it. They are sorted, and none touches another."""
 
     raw: bytes
@@ -105,7 +107,9 @@ class Masker:
         return merge(span for index in self._indexes for span in index.find(data, torn=False))
 
     def _find(self, data: bytes, style: Style) -> list[Span]:
-        spans = [span for index in self._indexes for span in index.find(data)]
+        spans: list[Span] = []
+        for index in self._indexes:
+            spans += index.find(data)
         if style != "plain":
             spans += detection.find(data)
         return spans

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Generator
 from os import fsdecode, fsencode
 from stat import S_IMODE, S_ISDIR, S_ISLNK
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from agentstated.agents.base import Agent
@@ -20,7 +20,7 @@ from agentstated.saver.sealer import Sealer
 _HEAD = 4096
 
 
-class Source(NamedTuple):
+class Source(Struct, frozen=True):
     path: str
     # As `Sealer.stored_name` gives it.
     stored: str
@@ -32,7 +32,7 @@ class Source(NamedTuple):
     pushed: Callable[[], bytes | None] | None = None
 
 
-class Saved(NamedTuple):
+class Saved(Struct, frozen=True):
     entry: Entry
     # The file's own, from just before it was read.
     stat: Stat
@@ -81,11 +81,12 @@ class FileSaver:
         style, stat = self._agent.style(source.path, source.kind), file.stat
         # A log's start is not read again with each append. Nor is it a key or a database.
         is_log = grown and previous is not None and previous.size > TAILED and style != "plain"
-        head = b"" if is_log else file.read(0, min(stat.size, _HEAD))
+        start = b"" if is_log else file.read(0, stat.size if stat.size <= TAILED else _HEAD)
+        is_key, is_database = is_private_key(start[:_HEAD]), sqlite.is_database(start)
         if source.kind != "transcript" or style == "plain":
-            if not source.tracked and is_private_key(head):
+            if is_key and not source.tracked:
                 return Skip(CREDENTIAL_FILE)
-            if fs and sqlite.is_database(head):
+            if fs and is_database:
                 with sqlite.snapshot(fs, source.path) as snapshot:
                     saved = yield from self.save_open(snapshot, source, previous)
                 if isinstance(saved, Skip):
@@ -94,15 +95,15 @@ class FileSaver:
 
         secrets = self._sealer.secrets
         masker, spans = secrets.masker, []
-        if sqlite.is_database(head):
+        if is_database:
             style, spans = "plain", (yield from encoded.across_sqlite_pages(file, masker))
         elif secrets.generation and encoded.is_git_object(source.path):
             style, spans = "plain", (yield from encoded.in_git_objects(file, masker))
-        elif style == "plain" and (is_private_key(head) or (source.tracked and credential(source.path))):
+        elif style == "plain" and (is_key or (source.tracked and credential(source.path))):
             style = "output"
         hidden = self._sealer.gatherer(previous)
         view = MaskedFile(
-            file, source.path, style, masker, self._agent.signed_spans, hidden, spans, source.pushed, head
+            file, source.path, style, masker, self._agent.signed_spans, hidden, spans, source.pushed, start
         )
         tail = None
         if is_log and previous:

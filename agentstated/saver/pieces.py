@@ -3,6 +3,8 @@
 from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import cache, cached_property
 
+from msgspec.structs import replace
+
 from agentstated.agents.base import Agent
 from agentstated.archive.packer import BLOCK, Packer
 from agentstated.archive.records import MAX_PIECE, Entry, Kind, Piece, digest
@@ -52,7 +54,7 @@ class MaskedFile:
         self.size = file.stat.size
         self._file, self._style, self._masker, self._signed = file, style, masker, signed
         self._hidden = Hidden() if hidden is None else hidden
-        self._spans, self._pushed = merge(spans), pushed and cache(pushed)
+        self._spans, self._pushed = merge(spans) if spans else [], pushed and cache(pushed)
         self._held = (0, b"")
         self._whole = False
         if is_git_config(path):
@@ -80,10 +82,10 @@ class MaskedFile:
         if spans and self._pushed and (public := self._pushed()):
             values = Literals(list({raw[start:end] for start, end, _ in spans}))
             known = {value for _, value in values.find(public)}
-            window = window._replace(spans=[span for span in spans if raw[span[0] : span[1]] not in known])
+            window = replace(window, spans=[span for span in spans if raw[span[0] : span[1]] not in known])
         if self._spans:
             more = clip(self._spans, offset, offset + len(raw))
-            window = window._replace(spans=merge([*window.spans, *more]))
+            window = replace(window, spans=merge([*window.spans, *more]))
         return self._hidden.add(window, offset, margin)
 
     def read(self, offset: int, size: int) -> bytes:

@@ -42,6 +42,9 @@ class Sealed(NamedTuple):
     seals: tuple[Seal, ...] = ()
 
 
+_UNMASKED = Sealed()
+
+
 class _Origin(NamedTuple):
     """A file of a recalled state that has foreign seals."""
 
@@ -170,8 +173,8 @@ class Sealer:
 
     def gatherer(self, previous: Entry | None) -> Hidden:
         """What to gather a file's secrets in, for `seal`."""
-        seals = previous.seals if previous else ()
-        return Hidden(with_stars=bool(self._origins) or any(map(self._is_foreign, seals)))
+        is_restored = previous is not None and any(map(self._is_foreign, previous.seals))
+        return Hidden(with_stars=is_restored or bool(self._origins))
 
     def hide(
         self, data: bytes, style: Style, signed: SignedSpans = unsigned, offset: int = 0
@@ -197,7 +200,7 @@ class Sealer:
         """
         before = [seal for seal in previous.seals if not seal.name] if previous else []
         if not (hidden or before or tailed or "*" in stored):
-            return Sealed()
+            return _UNMASKED
         secrets, flags = hidden.secrets(), set(hidden.flags)
         if tailed and previous:
             kept = before

@@ -306,7 +306,7 @@ def _read_ledger(file: BinaryIO) -> Ledger:
                 ledger.stats[path] = mark
             for (key, _), place in zip(entry.pieces, places, strict=True):
                 if place:
-                    state.places[key] = (sys.intern(place[0]), *place[1:])
+                    state.places[key] = (sys.intern(place[0]), place[1], place[2], place[3])
     updates = 0
     while file.tell() < size:
         try:

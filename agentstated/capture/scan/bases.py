@@ -179,8 +179,8 @@ class ListingBase(Base):
         return self._mark(path) == fingerprint(stat)
 
     def _mark(self, path: str) -> int | None:
-        folder, name = posixpath.split(path)
-        return self._folder(folder).get(name)
+        folder, _, name = path.rpartition("/")
+        return self._folder(folder or "/").get(name)
 
     def _is_old(self, stat: Stat) -> bool:
         return 0 < stat.ctime_ns < self.created_ns

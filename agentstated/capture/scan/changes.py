@@ -47,7 +47,9 @@ def difference(
     read = {
         stored: found
         for stored, found in scan.found.items()
-        if seen.get(stored) != fingerprint(found.stat) or (final and not found.times_are_exact)
+        if stored not in seen
+        or seen[stored] != fingerprint(found.stat)
+        or (final and not found.times_are_exact)
     }
     departed = dict.fromkeys(scan.unwanted, Departure.REMOVED)
     for stored, gone in scan.gone.items():

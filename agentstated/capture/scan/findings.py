@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from stat import S_ISDIR
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from agentstated.archive import records
 from agentstated.archive.records import Kind, Skip
 from agentstated.capture.scan.bases import Base
@@ -25,7 +27,7 @@ class Folder(NamedTuple):
     on_tmpfs: bool
 
 
-class Found(NamedTuple):
+class Found(Struct, frozen=True):
     """A path that may differ from what the session has."""
 
     path: str

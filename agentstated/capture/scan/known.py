@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from agentstated.archive.layout import Layout
 from agentstated.archive.state import State
 from agentstated.capture.scan.fingerprint import UNVERIFIED
-from agentstated.paths import parents, within
+from agentstated.paths import within
 
 
 class KnownPaths:
@@ -61,7 +61,5 @@ class KnownPaths:
 
 
 def _add_parents(folders: set[str], stored: str) -> None:
-    for folder in parents(stored):
-        if folder in folders:
-            return
-        folders.add(folder)
+    while (stored := stored.rpartition("/")[0]) and stored not in folders:
+        folders.add(stored)
