@@ -73,8 +73,8 @@ class Attribution:
         # A subagent's own calls do the work of the call that started it.
         self._calls = sorted((k for k in found if k.call.id not in starters), key=lambda k: k.call.ended)
 
-    def author(self, stored: str, before: Entry | None, version: Version) -> Author:
-        """`before` is the session's version before this one."""
+    def author(self, stored: str, before: Entry | None, version: Version) -> Author | None:
+        """`before` is the session's version before this one. None if the session found it as it is."""
         since = self._reached(version.previous) or (before.mtime_ns / 1e9 if before else 0.0)
         reached = self._reached(version.header)
         first = bisect_right(self._calls, since, key=lambda known: known.call.ended[0])
@@ -94,8 +94,8 @@ class Attribution:
             # The calls that ended before may have written too, in the same checkpoint.
             last = max(known.call.began for known in running)
             return self._among([k for k in possible if k.call.began <= last], running[-1], version)
-        if version.previous is None and before is None and latest < self._timeline.began:
-            return Author(session=self._session, checkpoint=version.point.id, doubt="older than the session")
+        if before is None and (version.previous is None or not possible) and latest < self._timeline.began:
+            return None
         # `mv`, `tar` and `cp -p` keep a time from before.
         if possible and (earliest < possible[0].call.began[0] or earliest > version.header.time):
             return self._among(possible, possible[-1], version)

@@ -33,7 +33,7 @@ def authors(conversation: Conversation, stored: str) -> list[Author]:
     found = _authored(conversation, stored, exhaustive=True)
     previous, changed = conversation.state.originals.get(stored), []
     for version, author in found:
-        if _content(previous) != _content(version.entry):
+        if author and _content(previous) != _content(version.entry):
             changed.append(author)
         previous = version.entry
     return changed
@@ -63,14 +63,16 @@ def blame(conversation: Conversation, stored: str) -> Blame:
     lacks_before = lines is None or bool(first and not (original or first.created))
     for (_, author), lines in zip(found, contents, strict=True):
         if lines is not None:
-            unsure = "; ".join(
-                filter(None, (author.doubt, "the version before is not stored, so it may be older"))
-            )
-            result = carried(result, lines, replace(author, doubt=unsure) if lacks_before else author)
+            result = carried(result, lines, _unsure(author) if author and lacks_before else author)
         lacks_before = lines is None
     if files.is_binary(b"".join(result.lines[:200])):
         raise UsageError(f"{path} is a binary file: `agentstated log --path` tells who changed it")
     return result
+
+
+def _unsure(author: Author) -> Author:
+    reasons = (author.doubt, "the version before is not stored, so the line may be older")
+    return replace(author, doubt="; ".join(filter(None, reasons)))
 
 
 def carried(before: Blame, lines: list[bytes], author: Author | None) -> Blame:
@@ -81,7 +83,9 @@ def carried(before: Blame, lines: list[bytes], author: Author | None) -> Blame:
     return Blame(lines, found)
 
 
-def _authored(conversation: Conversation, stored: str, *, exhaustive: bool) -> list[tuple[Version, Author]]:
+def _authored(
+    conversation: Conversation, stored: str, *, exhaustive: bool
+) -> list[tuple[Version, Author | None]]:
     reading = aside(lambda: Attribution(conversation))
     found = versions(conversation.session, conversation.state, stored, exhaustive=exhaustive)
     attribution, befores = reading.result(), [None, *(version.entry for version in found)]
