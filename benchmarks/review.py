@@ -94,10 +94,11 @@ def main():
                 return len(json.loads(output)) == args.sessions
 
             bench.measure("ls, cold", ["ls"], page, cold=True, seconds=2)
-            bench.measure("ls --json, cold", ["ls", "--json"], everyone, runs=1)
+            bench.measure("ls --json, cold", ["ls", "--json"], everyone, runs=1, seconds=10)
             bench.measure("ls, warm", ["ls"], page, seconds=1)
             bench.measure("ls --json, warm", ["ls", "--json"], everyone, seconds=1)
-            bench.measure("grep, building the index", ["grep", NEEDLE], hits, runs=1)
+            bench.measure("grep, building the index", ["grep", NEEDLE], hits, runs=1, cold=True, seconds=30)
+            bench.measure("grep, building the index with ls warm", ["grep", NEEDLE], hits, runs=1)
             bench.measure("grep, warm", ["grep", NEEDLE], hits, seconds=1)
             bench.measure(
                 "grep -il, all match", ["grep", "-il", "TESTS BEFORE"], lines(args.sessions), seconds=1

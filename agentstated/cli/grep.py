@@ -13,11 +13,12 @@ from agentstated.archive.records import KINDS
 from agentstated.cli import filters, selection, terminal
 from agentstated.cli.tenants import EachStore
 from agentstated.errors import Exit
-from agentstated.review.search import Match, Results, search
+from agentstated.review.search import Match, Results, has_index, search
 from agentstated.settings import Settings
 from agentstated.spool.overlay import open_archive
 
 _PROBLEMS_SHOWN = 10
+_NEWEST = 100
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -33,7 +34,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="an array with an object for each match")
 
 
-def _search(args: Namespace, settings: Settings) -> Results:
+def _search(args: Namespace, settings: Settings, newest: int | None = None) -> Results:
     archive = open_archive(settings)
     return search(
         archive,
@@ -51,11 +52,13 @@ def _search(args: Namespace, settings: Settings) -> Results:
         limit=args.limit,
         everything=args.everything,
         refresh=args.refresh,
+        newest=newest,
         on_progress=filters.Counter("reading"),
     )
 
 
 def run(args: Namespace, settings: Settings) -> int:
+    early = _print_newest(args, settings)
     found = list(stores := EachStore(settings, lambda own: _search(args, own)))
     dated = ([(results.rows[match.session].time, match) for match in results.matches] for results in found)
     matches = [match for _, match in heapq.merge(*dated, key=lambda pair: -pair[0])][: args.limit]
@@ -63,11 +66,23 @@ def run(args: Namespace, settings: Settings) -> int:
         terminal.print_json(matches)
     else:
         for match in matches:
-            print(_line(match, args.files_with_matches))
+            if match not in early:
+                print(_line(match, args.files_with_matches))
     for results in found:
         _report(results)
     partial = any(results.problems for results in found)
     return stores.exit_code or (Exit.PARTIAL if partial else Exit.OK if matches else Exit.FAILED)
+
+
+def _print_newest(args: Namespace, settings: Settings) -> set[Match]:
+    """A first search has every session to fetch, so the hits in the newest few are printed ahead."""
+    narrowed = args.session or args.workspace or args.tag or args.until is not None
+    if args.json or narrowed or len(settings.stores()) > 1 or has_index(open_archive(settings), settings):
+        return set()
+    matches = _search(args, settings, _NEWEST).matches
+    for match in matches:
+        print(_line(match, args.files_with_matches), flush=True)
+    return set(matches)
 
 
 def _line(match: Match, name_only: bool) -> str:

@@ -23,6 +23,7 @@ from agentstated.errors import UsageError
 from agentstated.review import caches
 from agentstated.review.catalog_cache import SCHEMA, CatalogCache, Known, Progress
 from agentstated.review.catalog_rows import UNREADABLE, Row, pending_ids, read_row
+from agentstated.review.listings import Listing, listings
 from agentstated.settings import HOUR, MINUTE, Settings
 from agentstated.stores.factory import open_store
 
@@ -37,8 +38,9 @@ SKEW = HOUR
 SWEEP_EVERY = HOUR
 # How long an open writer may go on writing after its last hint.
 _HINT_LAG = 2 * MINUTE
-_WIDTH = 32
+_WIDTH = 64
 _BATCH = 512
+_WHOLE_BATCH = 4096
 _ROW = msgspec.json.Decoder(Row)
 
 
@@ -54,6 +56,8 @@ class Catalog:
         self.ids: set[str] = set()
         self.whole = self.truncated = False
         self.undecided: list[Row] = []
+        # By id, the objects of the sessions that it listed in bulk.
+        self.listings: dict[str, Listing] = {}
 
     def rows(
         self,
@@ -71,6 +75,7 @@ class Catalog:
 
         With `among`, only the sessions with those ids are looked at.
         """
+        self.listings = {}
         key = None if workspace is None else names.workspace_key(workspace)
         earliest, latest = -inf if since is None else since, inf if until is None else until
 
@@ -145,11 +150,12 @@ class Catalog:
         queue = [known for known in everything if known.id not in pending and known.bound >= since]
         tokens = {known.id: known.token for known in everything if known.id in pending}
         queue += (Known(id, inf, tokens.get(id, 0), None) for id in pending)
-        queue.sort(key=lambda known: -known.bound)
+        # With no limit all are read, and those with neighbouring ids can share a listing.
+        queue.sort(key=(lambda known: known.id) if limit is None else (lambda known: -known.bound))
         found: list[Row] = []
         done = 0
         while done < len(queue):
-            batch = queue[done : done + _BATCH]
+            batch = queue[done : done + (_WHOLE_BATCH if limit is None else _BATCH)]
             if limit is not None and len(found) >= limit:
                 # Only a session that may be newer than the last row can still take a place.
                 cutoff = min((row.time for row in _newest(found, limit)), default=inf)
@@ -158,17 +164,22 @@ class Catalog:
                     break
             elif limit is not None and not done:
                 batch = batch[: limit + limit // 4]
-            found += filter(wanted, self._load(cache, batch, pending))
+            found += filter(wanted, self._load(cache, batch, pending, neighbours=limit is None))
             done += len(batch)
             if self._on_progress:
                 self._on_progress(done, len(queue))
         self.truncated = limit is not None and (len(found) > limit or done < len(queue) or not self.whole)
         return _newest(found, len(found) if limit is None else limit)
 
-    def _load(self, cache: CatalogCache, batch: list[Known], pending: Collection[str]) -> list[Row]:
+    def _load(
+        self, cache: CatalogCache, batch: list[Known], pending: Collection[str], *, neighbours: bool
+    ) -> list[Row]:
         cached = [self._decode(known.row) for known in batch]
         stale = [known for known, row in zip(batch, cached, strict=True) if row is None]
-        fresh = list(zip(stale, self._read((known.id for known in stale), pending), strict=True))
+        ids = [known.id for known in stale]
+        if neighbours and 2 * len(stale) > len(batch):
+            self.listings |= listings(self._archive.store, ids)
+        fresh = list(zip(stale, self._read(ids, pending), strict=True))
         gone = [known for known, row in fresh if row is None]
         kept = [(known, self._remember(known, row)) for known, row in fresh if row]
         cache.save([after for before, after in kept if after != before], gone)
@@ -178,7 +189,11 @@ class Catalog:
 
     def _read(self, ids: Iterable[str], pending: Collection[str]) -> Iterator[Row | None]:
         now = time.time()
-        return ahead(lambda id: read_row(self._archive, id, now, pending=id in pending), ids, _WIDTH)
+        return ahead(
+            lambda id: read_row(self._archive, id, now, pending=id in pending, listing=self.listings.get(id)),
+            ids,
+            _WIDTH,
+        )
 
     def _remember(self, known: Known, row: Row) -> Known:
         if row.live or row.pending:

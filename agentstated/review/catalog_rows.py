@@ -85,10 +85,17 @@ def pending_ids(store: Store) -> set[str]:
     return {names.unescape_id(key.split("/")[1]) for key in waiting}
 
 
-def read_row(archive: Archive, session_id: str, now: float, *, pending: bool = False) -> Row | None:
+def read_row(
+    archive: Archive,
+    session_id: str,
+    now: float,
+    *,
+    pending: bool = False,
+    listing: dict[str, float] | None = None,
+) -> Row | None:
     """None if there is no such session. One that cannot be read gives what is known, and the reason."""
     codec = _Watched(archive.codec)
-    session = Session(archive.store, codec, session_id)
+    session = Session(archive.store, codec, session_id, listing)
     row = Row(id=session_id, pending=pending)
     try:
         if not session.exists:
@@ -122,7 +129,10 @@ def read_row(archive: Archive, session_id: str, now: float, *, pending: bool = F
 def _with_branches(row: Row, session: Session, now: float) -> Row:
     branches = session.branches
     active = [branch for branch in branches if branch.lane != names.REPLACED] or branches
-    seen = [*sorted(session.objects.marks), *(branch.head.id for branch in branches)]
+    seen = [
+        *sorted(name for name in session.objects.marks if name.startswith(names.MARKS)),
+        *(branch.head.id for branch in branches),
+    ]
     return replace(
         row,
         last_activity=moment(session.spoken(active[0].name)) if active else row.last_activity,

@@ -20,12 +20,14 @@ from agentstated.errors import Error, NotFoundError, RefusedError
 from agentstated.review import caches, search_index
 from agentstated.review.catalog import Catalog
 from agentstated.review.catalog_rows import UNREADABLE, Row, read_row
+from agentstated.review.listings import Listing, listings
 from agentstated.review.search_files import Omission, Source, heads, texts
 from agentstated.review.search_index import Candidate, Index
 from agentstated.review.search_text import Pattern
 from agentstated.settings import Settings
 
 _COMMIT_SECONDS = 5
+_SESSIONS_AT_ONCE = 40
 # NotFoundError: the session was removed or thinned while it was being read.
 # RefusedError: its agent is unknown to this release.
 _FAULTS = (*UNREADABLE, NotFoundError, RefusedError)
@@ -59,6 +61,10 @@ class Results:
     truncated: bool = False
 
 
+def has_index(archive: Archive, settings: Settings) -> bool:
+    return caches.location(settings.state_dir, archive.store.url, caches.SEARCH).exists()
+
+
 def search(
     archive: Archive,
     settings: Settings,
@@ -76,12 +82,13 @@ def search(
     limit: int | None = None,
     everything: bool = False,
     refresh: bool = False,
+    newest: int | None = None,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> Results:
     """`sessions` are whole ids. With `everything`, large and binary files are fetched and scanned too."""
     pattern, catalog = Pattern(query, ignore_case, regex), Catalog(archive, settings, on_progress)
-    rows = catalog.rows(workspace, tags, since, until, refresh=refresh, among=sessions or None)
-    job = _Search(archive, pattern, kinds or KINDS, per_file, everything, on_progress)
+    rows = catalog.rows(workspace, tags, since, until, newest, refresh=refresh, among=sessions or None)
+    job = _Search(archive, pattern, kinds or KINDS, per_file, everything, on_progress, catalog.listings)
     problems = {row.id: row.problem for row in (*rows, *catalog.undecided) if row.problem}
     readable = [row for row in rows if not row.problem]
 
@@ -110,6 +117,7 @@ class _Search:
     per_file: int | None
     everything: bool
     on_progress: Callable[[int, int], None] | None
+    listings: Mapping[str, Listing]
 
     def update(self, index: Index, versions: Mapping[str, str], rows: Mapping[str, Row]) -> set[str]:
         """Bring the index up to date, and name the sessions that must be scanned instead."""
@@ -117,9 +125,13 @@ class _Search:
         for session_id in scanned & versions.keys():
             index.remove(session_id)
         stale = [id for id, row in rows.items() if not row.encrypted and versions.get(id) != row.version]
+        listed = {
+            **listings(self.archive.store, [id for id in stale if id not in self.listings]),
+            **self.listings,
+        }
         committed = time.monotonic()
         # With no key at hand, nothing that was encrypted can reach the index.
-        for session, found in self._opened(Archive(self.archive.store, Codec()), stale):
+        for session, found in self._opened(Archive(self.archive.store, Codec()), stale, listed):
             try:
                 if isinstance(found, Error):
                     raise found
@@ -152,7 +164,7 @@ class _Search:
         def hits(text: int) -> list[tuple[int, str]]:
             return list(islice(self.pattern.hits(index.text(text) if index else ""), self.per_file))
 
-        opened = self._opened(self.archive, [id for id in results.rows if id in scanned])
+        opened = self._opened(self.archive, [id for id in results.rows if id in scanned], self.listings)
         for session in results.rows:
             if session in scanned:
                 results.matches += self._scan(*next(opened), results)
@@ -163,14 +175,17 @@ class _Search:
                 break
         return results
 
-    def _opened(self, archive: Archive, ids: list[str]) -> Iterator[tuple[Session, _Heads | Error]]:
+    def _opened(
+        self, archive: Archive, ids: list[str], listed: Mapping[str, Listing]
+    ) -> Iterator[tuple[Session, _Heads | Error]]:
         def read(session: Session) -> tuple[Session, _Heads | Error]:
             try:
                 return session, list(heads(session))
             except _FAULTS as error:
                 return session, error
 
-        for done, opened in enumerate(ahead(read, map(archive.session, ids)), 1):
+        sessions = (Session(archive.store, archive.codec, id, listed.get(id)) for id in ids)
+        for done, opened in enumerate(ahead(read, sessions, _SESSIONS_AT_ONCE), 1):
             yield opened
             if self.on_progress:
                 self.on_progress(done, len(ids))

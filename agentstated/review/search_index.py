@@ -1,4 +1,4 @@
-"""The full-text index. A text is held once, however many files it is a part of."""
+"""The full-text index. A text is held once and compressed, however many files it is a part of."""
 
 import fcntl
 import os
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import msgspec
+import zstandard
 from blake3 import blake3
 
 from agentstated.archive import names
@@ -32,8 +33,9 @@ CREATE TABLE IF NOT EXISTS parts (
     file INTEGER, end INTEGER, line INTEGER, next_line INTEGER, whole INTEGER, text INTEGER,
     PRIMARY KEY (file, end)) WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS uses ON parts (text);
-CREATE TABLE IF NOT EXISTS digests (id INTEGER PRIMARY KEY, digest BLOB UNIQUE);
-CREATE VIRTUAL TABLE IF NOT EXISTS texts USING fts5 (text, tokenize = trigram, detail = none, columnsize = 0);
+CREATE TABLE IF NOT EXISTS digests (id INTEGER PRIMARY KEY, digest BLOB UNIQUE, packed BLOB);
+CREATE VIRTUAL TABLE IF NOT EXISTS texts USING fts5 (
+    text, content = '', tokenize = trigram, detail = none, columnsize = 0);
 """
 _MAX_TRIGRAMS = 32
 _PIECES = msgspec.msgpack.Decoder(tuple[Piece, ...])
@@ -64,6 +66,8 @@ class Index:
         self._database, self._run = database, database.execute
         self._released: set[int] = set()
         self._scrub = False
+        self._pack = zstandard.ZstdCompressor(write_checksum=True).compress
+        self._unpack = zstandard.ZstdDecompressor().decompress
 
     def versions(self) -> dict[str, str]:
         return {names.unescape_id(id): version for id, version in self._run("SELECT * FROM sessions")}
@@ -121,7 +125,9 @@ class Index:
     def commit(self) -> None:
         for text in sorted(self._released):
             if not self._run("SELECT 1 FROM parts WHERE text = ?", [text]).fetchone():
-                self._run("DELETE FROM texts WHERE rowid = ?", [text])
+                self._run(
+                    "INSERT INTO texts (texts, rowid, text) VALUES ('delete', ?, ?)", [text, self.text(text)]
+                )
                 self._run("DELETE FROM digests WHERE id = ?", [text])
         if self._scrub:
             # A deleted text's trigrams stay until their segments are merged.
@@ -146,10 +152,11 @@ class Index:
         return (p._replace(session=names.unescape_id(p.session)) if "_" in p.session else p for p in found)
 
     def text(self, id: int) -> str:
-        found = self._run("SELECT text FROM texts WHERE rowid = ?", [id]).fetchone()
-        if not (found and isinstance(found[0], str)):
-            raise sqlite3.DatabaseError("a text is missing")
-        return found[0]
+        found = self._run("SELECT packed FROM digests WHERE id = ?", [id]).fetchone()
+        try:
+            return self._unpack(found[0]).decode()
+        except (TypeError, ValueError, MemoryError, zstandard.ZstdError):
+            raise sqlite3.DatabaseError("a text is missing or damaged") from None
 
     def _cut(self, file: int, offset: int, *, scrub: bool = False) -> None:
         where = "FROM parts WHERE file = ? AND end > ?"
@@ -162,7 +169,9 @@ class Index:
         digest = blake3(text.encode()).digest(16)
         if found := self._run("SELECT id FROM digests WHERE digest = ?", [digest]).fetchone():
             return int(found[0])
-        id = self._run("INSERT INTO digests VALUES (NULL, ?)", [digest]).lastrowid
+        id = self._run(
+            "INSERT INTO digests VALUES (NULL, ?, ?)", [digest, self._pack(text.encode())]
+        ).lastrowid
         assert id is not None
         self._run("INSERT INTO texts (rowid, text) VALUES (?, ?)", [id, text])
         return id

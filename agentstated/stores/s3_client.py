@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 CONNECT_TIMEOUT = 3.0
-CONNECTIONS = 32
+CONNECTIONS = 64
 
 
 class Page(NamedTuple):

@@ -11,7 +11,7 @@ from agentstated.archive import hints
 from agentstated.archive.branches import LIVE_FOR
 from agentstated.archive.records import Skip
 from agentstated.cli import ls
-from agentstated.review import catalog
+from agentstated.review import catalog, listings
 from agentstated.spool.files import Spooled
 from agentstated.spool.overlay import open_archive
 from agentstated.state.directory import for_store
@@ -240,3 +240,15 @@ def test_an_import_does_not_push_newer_conversations_off_the_list(large):
         large.author(f"old{n}").commit(close=True, summary={"spoken": 1e9 + n})
     assert large.ids("--limit", 2) == ["s29", "s28"]
     assert large.json("ls")[-1]["last_activity"] == "2001-09-09T01:46:40Z"
+
+
+def test_sessions_listed_in_bulk_read_as_they_do_one_by_one(shelf, monkeypatch):
+    for number in range(20):
+        author = shelf.author(f"s{number}" + "-x" * (number % 3))
+        for step in range(12 if number == 7 else number % 4 + 1):
+            author.commit({"work/f": b"%d" % step}, close=step == 2 and number % 4 == 2)
+    alone = shelf.json("ls")
+    for name, value in (("_RUN", 8), ("_PAGE", 10), ("_WORTHWHILE", 1)):
+        monkeypatch.setattr(listings, name, value)
+    assert 5 < len(listings.listings(shelf.store, [row["id"] for row in alone])) < 20
+    assert shelf.json("ls", "--refresh") == alone

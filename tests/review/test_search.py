@@ -4,10 +4,16 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+import zstandard
 
 from agentstated.review import search_files, search_text
 from agentstated.review.catalog import forget
 from tests.review.shelf import said
+
+
+def indexed(shelf):
+    rows = ask(shelf, "SELECT id, packed FROM digests")
+    return [(id, zstandard.decompress(packed).decode()) for id, packed in rows]
 
 
 def grep(shelf, *args):
@@ -86,11 +92,11 @@ def test_an_append_fetches_and_indexes_only_its_own_bytes(shelf):
     author.commit({author.transcript: b"".join(said(rng.randbytes(200).hex()) for _ in range(500))})
     author.commit(append={author.transcript: said("early")}).compact()
     assert grep(shelf, "needle") == []
-    before = ask(shelf, "SELECT rowid, text FROM texts")
+    before = indexed(shelf)
     author.commit(append={author.transcript: said("a needle")})
     assert [match["line"] for match in shelf.json("grep", "needle")] == [502]
     assert sum(size for _, size in shelf.reads) < 20_000
-    assert ask(shelf, "SELECT rowid, text FROM texts") == [*before, (len(before) + 1, "a needle")]
+    assert indexed(shelf) == [*before, (len(before) + 1, "a needle")]
 
 
 def test_the_index_agrees_with_the_files_after_any_changes(shelf, monkeypatch):
@@ -109,7 +115,7 @@ def test_the_index_agrees_with_the_files_after_any_changes(shelf, monkeypatch):
         lines = enumerate(data.decode().split("\n"), 1)
         assert grep(shelf, "bca") == [f"s:/app/f:{n}:{line}" for n, line in lines if "bca" in line]
     author.commit(removed=["work/f"])
-    assert grep(shelf, "a") == ask(shelf, "SELECT text FROM texts") == []
+    assert grep(shelf, "a") == indexed(shelf) == []
 
 
 def test_identical_text_is_indexed_once_and_a_warm_search_fetches_nothing(shelf):
@@ -119,7 +125,7 @@ def test_identical_text_is_indexed_once_and_a_warm_search_fetches_nothing(shelf)
         shelf.closed(id, files={"config/CLAUDE.md": b"Be brief.", f"project/{id}.jsonl": transcript})
     assert len(grep(shelf, "brief")) == len(grep(shelf, "run the tests")) == 3
     assert not shelf.reads
-    assert len(ask(shelf, "SELECT rowid FROM texts")) == 3 + 2
+    assert len(indexed(shelf)) == 3 + 2
 
 
 def test_large_and_binary_files_are_reported_and_scanned_on_request(shelf, monkeypatch):
