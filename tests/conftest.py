@@ -12,6 +12,7 @@ import pytest
 from agentstated.cli.main import main
 from tests.rig import images, servers, tools, waiting
 from tests.rig.agents import Agent, Stored
+from tests.rig.codex import CodexModel
 from tests.rig.containers import Containers, new_label
 from tests.rig.engine import PrivateEngine, docker
 from tests.rig.model import Model
@@ -26,7 +27,7 @@ def pytest_configure():
     os.environ.setdefault("DOCKER_CONFIG", str(Path.home() / ".docker"))
     os.environ.setdefault("PLAYWRIGHT_BROWSERS_PATH", str(Path.home() / ".cache/ms-playwright"))
     for name in list(os.environ):
-        if name.startswith(("AWS_", "AGENTSTATED_", "XDG_", "CLAUDE", "ANTHROPIC_")):
+        if name.startswith(("AWS_", "AGENTSTATED_", "XDG_", "CLAUDE", "ANTHROPIC_", "CODEX_", "OPENAI_")):
             del os.environ[name]
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1,localhost"
@@ -191,6 +192,12 @@ def _model_holder(_docker):
 @pytest.fixture
 def model(_model_holder):
     with Model(_model_holder) as model:
+        yield model
+
+
+@pytest.fixture
+def codex(_model_holder):
+    with CodexModel(_model_holder) as model:
         yield model
 
 

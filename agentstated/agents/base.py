@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import Protocol
 
 from agentstated.agents.events import Line, Transcripts
+from agentstated.agents.lookups import Lookups
 from agentstated.agents.sessions import Import, SessionFinder
 from agentstated.agents.steps import Step
 from agentstated.archive.layout import Layout
@@ -11,7 +12,6 @@ from agentstated.archive.records import Kind
 from agentstated.fs.base import Filesystem
 from agentstated.redact.known_secrets import KnownSecrets
 from agentstated.redact.masker import Style
-from agentstated.runtimes.access import Access
 
 
 class Agent(Protocol):
@@ -25,9 +25,7 @@ class Agent(Protocol):
     # As a checkpoint's `provenance.agent` has it. Empty for the format's default agent.
     stored_name: str
 
-    def finder(
-        self, access: Access, secrets: KnownSecrets, known: Collection[str], importing: Import | None
-    ) -> SessionFinder:
+    def finder(self, lookups: Lookups, known: Collection[str], importing: Import | None) -> SessionFinder:
         """`known` are the sessions that the container has been seen to hold before."""
 
     def is_memory(self, folder: str, name: str, is_dir: bool) -> bool:

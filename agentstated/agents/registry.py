@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from agentstated.agents.base import Agent
 from agentstated.agents.claude.agent import ClaudeCode
+from agentstated.agents.codex.agent import Codex
 from agentstated.archive.state import State
 from agentstated.errors import RefusedError
 
 # The first is the stored format's default: a session that names no agent is its.
-AGENTS: tuple[Agent, ...] = (ClaudeCode(),)
+AGENTS: tuple[Agent, ...] = (ClaudeCode(), Codex())
 
 
 def agent_named(name: str) -> Agent:

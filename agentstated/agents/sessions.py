@@ -11,6 +11,11 @@ from agentstated.fs.base import Stat
 from agentstated.runtimes.access import Activity
 
 TITLE_LENGTH = 100
+# A title is masked before it is shortened, so this much of its source is kept.
+TITLE_SOURCE = 4000
+# The most files that a session is followed into because a file tool wrote them, and the most folders.
+MAX_NAMED = 50_000
+MAX_CWDS = 256
 
 
 class Import(NamedTuple):
@@ -75,6 +80,8 @@ class SessionPaths:
     added_folders: tuple[str, ...] = ()
     # What it wrote with a file tool.
     written: frozenset[str] = frozenset()
+    # Those of `own` that are another session's transcripts, each with the number of its bytes that count.
+    inherited: Mapping[str, int] = field(default_factory=dict)
     # Files that may hold credentials, though their names do not say so.
     withheld: frozenset[str] = frozenset()
     # Files in these folders may be copies of credential files. Only those in `cleared` are known not to be.

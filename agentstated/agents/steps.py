@@ -11,5 +11,5 @@ class Step(NamedTuple):
     # The id that ties a tool call to its result.
     call: str = ""
     tool: str = ""
-    # In a result: the file name of the transcript of the subagent that the call started.
+    # In a result: the subagent that the call started, as `Transcripts.subagents` has it.
     subagent: str = ""

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from math import inf
-from posixpath import basename
 
 from msgspec.structs import replace
 
 from agentstated.agents.base import Agent
-from agentstated.agents.registry import agent_named
+from agentstated.agents.events import Transcripts
+from agentstated.agents.registry import agent_named, agent_of, is_transcript
 from agentstated.archive.names import Point
 from agentstated.archive.parallel import ahead
 from agentstated.archive.records import Entry, Header, Place, digest
@@ -112,12 +112,15 @@ class Timeline:
         self._agent: Agent = agent_named(state.header.provenance.agent)
         # By id.
         self.calls: dict[str, Call] = {}
-        # By the file name of a subagent's transcript, the call that started it.
+        # By the stored path of a subagent's transcript, the call that started it.
         self._starters: dict[str, Call] = {}
         # The time of every step, and whether it is a prompt in the main conversation.
         self._steps: list[tuple[float, bool]] = []
         sources = [*((earlier, state.main) for earlier in self._replaced()), (state, state.main)]
-        sources += [(state, path) for path in sorted(state.files) if path != state.main]
+        self._subagents, inherited = transcripts_of(session, state)
+        # The calls of another session are no moments of this one.
+        apart = {state.main, *(path for path, _ in inherited)}
+        sources += [(state, path) for path in sorted(state.files) if path not in apart]
         sources = [source for source in sources if self._is_transcript(*source)]
         for (holder, path), first, rest in ahead(self._open, sources, 8):
             self._read(holder, path, lines(chain([first], rest)))
@@ -233,21 +236,19 @@ class Timeline:
                     ended = self.calls[step.call]
                     if ended.ended == _NEVER or ended.abandoned:
                         ended.ended, ended.abandoned = tick, False
-                    if step.subagent:
-                        self._starters.setdefault(step.subagent, ended)
+                    if step.subagent in self._subagents:
+                        self._starters.setdefault(self._subagents[step.subagent], ended)
                 elif step.kind == "prompt":
                     for call in running.values():
                         call.ended, call.abandoned = tick, True
                     running.clear()
-        if stored != state.main and (starter := self._starters.get(basename(stored))):
+        if stored != state.main and (starter := self._starters.get(stored)):
             for call in running.values():
                 call.ended, call.abandoned = max(starter.ended, call.began), True
 
     def _ancestors(self, call: Call) -> Iterator[Call]:
         for _ in range(_DEEPEST_SUBAGENT):
-            if call.transcript == call.state.main or not (
-                starter := self._starters.get(basename(call.transcript))
-            ):
+            if call.transcript == call.state.main or not (starter := self._starters.get(call.transcript)):
                 return
             yield (call := starter)
 
@@ -268,6 +269,16 @@ class Timeline:
                 yield time + _TURN_TAIL, later
         if self._steps and all(call.ended != _NEVER for call in self.calls.values()):
             yield self.ended + _TURN_TAIL, inf
+
+
+def transcripts_of(session: Session, state: State) -> Transcripts:
+    def first_line(stored: str) -> bytes:
+        entry = state.files.get(stored)
+        chunks = session.file(state, entry).chunks() if entry and not state.thinned(entry) else ()
+        return next((line for _, line in lines(chunks)), b"")
+
+    stored = [path for path in state.files if is_transcript(state, path)]
+    return agent_of(state).transcripts(state.main, stored, first_line)
 
 
 class _Headers:

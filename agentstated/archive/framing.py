@@ -10,7 +10,17 @@ from msgspec.structs import asdict, replace
 
 from agentstated.archive.codec import Codec
 from agentstated.archive.names import Point, workspace_key
-from agentstated.archive.records import FORMAT, Changes, Checkpoint, Envelope, Header, Place, digest, parse
+from agentstated.archive.records import (
+    AGENT_FORMAT,
+    FORMAT,
+    Changes,
+    Checkpoint,
+    Envelope,
+    Header,
+    Place,
+    digest,
+    parse,
+)
 from agentstated.errors import DamagedError, NewerFormatError
 
 MAX_RECORD = 512 << 20
@@ -80,7 +90,7 @@ def frame(codec: Codec, header: Header, changes: bytes, places: dict[str, Place]
 
 def envelope_of(header: Header, own_digest: str, sections: tuple[int, int, int]) -> Envelope:
     return Envelope(
-        format=FORMAT,
+        format=header.format,
         writer=header.writer,
         sequence=header.sequence,
         parent=header.parent,
@@ -100,12 +110,12 @@ def last_line(data: bytes, record: type[T]) -> tuple[T, int]:
     if end < 0 or not data.endswith(b"\n"):
         raise DamagedError("its envelope is missing")
     version = parse(data[end + 1 :], _Versioned).format
-    if version > FORMAT:
+    if version > AGENT_FORMAT:
         raise NewerFormatError(
-            f"the session is stored in format {version}, and this release reads format {FORMAT}: "
+            f"the session is stored in format {version}, and this release reads up to format {AGENT_FORMAT}: "
             "upgrade agentstated"
         )
-    if version != FORMAT:
+    if version < FORMAT:
         raise DamagedError(f"there is no format {version}")
     return parse(data[end + 1 :], record), end
 

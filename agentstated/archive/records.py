@@ -10,6 +10,8 @@ from agentstated.archive.layout import Layout
 from agentstated.errors import DamagedError
 
 FORMAT = 1
+# That of a session whose agent is not the default one. A reader that knew no others would restore it wrongly.
+AGENT_FORMAT = 2
 MAX_PIECE = 4 << 20
 
 Kind = Literal["transcript", "memory", "scratchpad", "artifact"]
@@ -67,6 +69,8 @@ class Entry(Struct, frozen=True, omit_defaults=True, gc=False):
     # The files that share this value are hard links to one inode. Each lists all of its pieces.
     hard_link: str = ""
     seals: tuple[Seal, ...] = ()
+    # It is the start of another session's transcript, which this session continues.
+    inherited: bool = False
 
 
 class Base(Struct, frozen=True, omit_defaults=True):
@@ -166,6 +170,10 @@ class Header(Struct, frozen=True, omit_defaults=True):
     closed: bool = False
     # `time` is by the host's clock. This is the same moment by the store's, as far as the host knew it.
     store_time: Moment = 0
+
+    @property
+    def format(self) -> int:
+        return AGENT_FORMAT if self.provenance.agent else FORMAT
 
     @property
     def complete(self) -> bool:

@@ -6,7 +6,7 @@ from msgspec import Struct, field
 from agentstated.archive import names
 from agentstated.archive.codec import Codec
 from agentstated.archive.framing import MAX_RECORD, last_line
-from agentstated.archive.records import FORMAT, Envelope, Place, digest, parse
+from agentstated.archive.records import FORMAT, Envelope, Header, Place, digest, parse
 from agentstated.errors import DamagedError
 
 
@@ -53,7 +53,9 @@ def encode(
     """The name and the bytes of a rollup for the group of writers that starts with `root`."""
     block = codec.encode(msgspec.json.encode(rollup))
     packs = sorted({place[0] for place in rollup.places.values() if place[0].endswith(names.KEPT)})
-    line = msgspec.json.encode(RollupEnvelope(FORMAT, replaces, envelopes, packs, digest(block))) + b"\n"
+    headers = (parse(rolled.header.encode(), Header) for rolled in rollup.checkpoints.values())
+    version = max((header.format for header in headers), default=FORMAT)
+    line = msgspec.json.encode(RollupEnvelope(version, replaces, envelopes, packs, digest(block))) + b"\n"
     return _name(root, line), b"".join([block, b"\n", line])
 
 

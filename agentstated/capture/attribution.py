@@ -53,6 +53,7 @@ class Presence(NamedTuple):
     uncompared: bool
     # None if its agent does not record that.
     running: bool | None
+    agent: str = ""
 
     def runs(self, now: float) -> bool:
         return self.spoken_here and now - self.spoken < ACTIVE_FOR if self.running is None else self.running
@@ -67,8 +68,9 @@ def roles(sessions: Mapping[str, Presence], now: float, *, everything: bool) -> 
     order = sorted(sessions, key=lambda id: (sessions[id].spoken_here, sessions[id].spoken))
     arrived = [id for id in order if sessions[id].arrived]
     running = [id for id in order if sessions[id].runs(now)]
-    if arrived and not running:
-        found[arrived[-1]] = max(found[arrived[-1]], Role.KEEPS_MEMORY)
+    for agent, id in {sessions[id].agent: id for id in arrived}.items():
+        if all(sessions[other].agent != agent for other in running):
+            found[id] = max(found[id], Role.KEEPS_MEMORY)
     taken = {sessions[id].tree for id in running}
     for tree, id in {sessions[id].tree: id for id in arrived}.items():
         last = sessions[id]

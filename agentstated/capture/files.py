@@ -314,7 +314,7 @@ class SessionFiles:
         urgent = queue is self.conversation
         # A deletion goes last, so that no checkpoint lacks both names of a file that was renamed.
         batch.sort(key=lambda stored: (not isinstance(waiting.get(stored), Found), stored != main))
-        mapped = self._prepare(queue, batch)
+        mapped, reader.inherited = self._prepare(queue, batch), self.scope.paths.inherited
         for stored in batch:
             while not self._has_room(urgent):
                 yield False

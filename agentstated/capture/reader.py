@@ -1,6 +1,6 @@
 """Reads one changed path at a time, and stages the result."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from stat import S_ISDIR, S_ISREG
 
@@ -42,6 +42,8 @@ class Reader:
         self._state, self._known = checkpointer.state, checkpointer.known
         self._style = agent.style
         self._saver = FileSaver(checkpointer.writer.packer, context.sealer, agent, checkpointer.origin)
+        # As `SessionPaths.inherited`.
+        self.inherited: Mapping[str, int] = {}
         # The real paths that may have changed again while, or just after, they were read.
         self.again: set[str] = set()
         # Some of those could not be read at all.
@@ -139,7 +141,7 @@ class Reader:
     def _source(self, stored: str, found: Found) -> Source:
         path, kind, stat = found.path, found.kind, found.stat
         if (checkout := found.folder.checkout) is None:
-            return Source(path, stored, kind, stat)
+            return Source(path, stored, kind, stat, inherited=self.inherited.get(path))
         # Asking git means parsing its index, so only a file that would otherwise be left out does.
         tracked = not S_ISDIR(stat.mode) and credential(path) is not None and checkout.tracks(path)
         return Source(path, stored, kind, stat, tracked, partial(pushed_version, checkout, path))

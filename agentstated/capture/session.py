@@ -208,6 +208,7 @@ class SessionCapture:
             self.ref.stat.changed_ns >= context.container.created_ns,
             self._uncompared,
             None if running is None else self.id in running,
+            self._agent.name,
         )
 
     def observe(self, around: Surroundings, paths: Collection[str], this: Pass, *, git_changed: bool) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from agentstated.agents.base import Agent
+from agentstated.agents.lookups import Lookups
 from agentstated.agents.sessions import Findings, Import, SessionFinder, SessionRef
 from agentstated.capture.attribution import Role, roles
 from agentstated.capture.context import ContainerContext, Pass
@@ -27,10 +28,8 @@ class SessionTable:
         self._context = context
         importing = Import(options.config_dir, options.match) if options.config_dir else None
         known = context.ledgers.sessions()
-        self._sources = [
-            _Source(agent, agent.finder(context.access, context.secrets, known, importing))
-            for agent in agents
-        ]
+        self._lookups = Lookups(context.access, context.secrets)
+        self._sources = [_Source(agent, agent.finder(self._lookups, known, importing)) for agent in agents]
         self.sessions: dict[str, SessionCapture] = {}
         self._source_of: dict[str, _Source] = {}
         self._over_limit: set[str] = set()
@@ -67,8 +66,8 @@ class SessionTable:
 
     def discover(self, activity: Activity, this: Pass, *, deep: bool) -> bool:
         """Find new sessions, and what their transcripts say now. True if a tool call has ended."""
-        context, ended_call = self._context, False
-        context.fs.forget()
+        ended_call = False
+        self._lookups.forget()
         for source in self._sources:
             source.findings = source.finder.update(activity, deep=deep, trees=self._trees)
             for id, ref in source.findings.changed.items():

@@ -29,7 +29,9 @@ def configure(parser: ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("container", nargs="?", metavar="CONTAINER", help="running or stopped")
     source.add_argument("--root", metavar="DIR", help="a folder to treat as a container's /")
-    source.add_argument("--claude-dir", metavar="DIR", help="import the sessions of a config directory")
+    source.add_argument(
+        "--claude-dir", "--codex-dir", metavar="DIR", help="import the sessions of a config directory"
+    )
     source.add_argument("--leftovers-from", metavar="FILE", help="store what --leftovers wrote")
     parser.add_argument(
         "--match", metavar="GLOB", help="with --claude-dir: only these ids or project folders"

@@ -134,12 +134,16 @@ class Filesystem(ABC):
         the path is replaced, not followed. "absent" removes a file, a link or an empty folder.
         """
 
-    def search(self, name: str) -> list[str]:
-        """Folders with this name that were made since the container was. Bounded, so it may miss some."""
+    def search(self, *names: str) -> list[str]:
+        """Folders with these names that were made since the container was. Bounded, so it may miss some."""
         return []
 
     def processes(self) -> list[Process]:
         return []
+
+    def open_files(self, program: str) -> Collection[str]:
+        """The paths held open by the processes whose name starts so, where the way in can tell."""
+        return ()
 
     def mapped_inodes(self) -> Collection[int] | None:
         """The files that a process has mapped for writing, and can change unseen. None if unknown."""

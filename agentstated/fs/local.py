@@ -135,8 +135,8 @@ class LocalFilesystem(Filesystem):
 
         return LocalWriter(self.handles, self._owners).apply(steps)
 
-    def search(self, name: str) -> list[str]:
-        return search_folders(name, self._searched, self._scope)
+    def search(self, *names: str) -> list[str]:
+        return search_folders(names, self._searched, self._scope)
 
     def mapped_inodes(self) -> Collection[int] | None:
         """Those of the host's processes that this user may look into."""

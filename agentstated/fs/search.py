@@ -1,7 +1,7 @@
-"""A bounded hunt for new folders of one name, for state that no setting points to."""
+"""A bounded hunt for new folders of given names, for state that no setting points to."""
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from agentstated.fs.symlinks import join
@@ -34,7 +34,7 @@ def worth_searching(path: str) -> bool:
     return len(parts) <= MAX_DEPTH and f"/{parts[0]}" not in SKIPPED_PATHS and SKIPPED_NAMES.isdisjoint(parts)
 
 
-def search_folders(name: str, subfolders: Subfolders, scope: SearchScope) -> list[str]:
+def search_folders(names: Collection[str], subfolders: Subfolders, scope: SearchScope) -> list[str]:
     """Breadth first, so that the bounds cut off the deepest places."""
     since, mounts = scope.since_ns - CLOCK_SLACK_NS, scope.mounts
     queue: deque[tuple[str, int, str | None]] = deque([("/", 0, None), *((path, 0, path) for path in mounts)])
@@ -47,7 +47,7 @@ def search_folders(name: str, subfolders: Subfolders, scope: SearchScope) -> lis
         entries += seen
         for child, ctime_ns in children.items():
             path, new = join(folder, child), ctime_ns >= since
-            if child == name and new:
+            if child in names and new:
                 found.append(path)
             if path in mounts or path in SKIPPED_PATHS or child in SKIPPED_NAMES:
                 continue

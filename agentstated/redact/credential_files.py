@@ -28,6 +28,7 @@ _CREDENTIAL_NAME = re.compile(
 _CREDENTIAL_ENDINGS = (
     *(".p12", ".pfx", ".jks", ".keystore", ".ppk", ".kdbx", ".keytab"),
     *("/.cargo/credentials", "/.cargo/credentials.toml", "/.gem/credentials", "/.config/git/credentials"),
+    "/.codex/auth.json",
 )
 _EXAMPLES = frozenset({"example", "sample", "template", "dist", "tmpl", "tpl"})
 _TEMPORARY = re.compile(r"\.tmp\.[0-9]+\.[0-9a-f]+\Z")

@@ -74,6 +74,8 @@ class Classifier:
         if likeness != "different":
             flawed = likeness == "masked" or (likeness == "same" and self._has_wrong_attributes(item))
             return Verdict.EXPENDABLE if flawed and not untouchable else Verdict.SAME
+        if item.entry and item.entry.inherited and self.versions.is_ahead(item):
+            return Verdict.EQUIVALENT
         if untouchable or (not self.goes_back and self.versions.is_ahead(item)):
             return Verdict.PRECIOUS
         if _is_unfinished(item) or any(self.versions.in_state(item, state) for state in self.states):

@@ -1,17 +1,18 @@
 """New sessions that begin as a moment of another, and share nothing with it in the store."""
 
 import os
+import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import IO, NamedTuple
-from uuid import uuid4
+from uuid import UUID, uuid4, uuid5
 
 from msgspec.structs import replace
 
 from agentstated.agents.base import Agent
 from agentstated.agents.registry import agent_named
-from agentstated.agents.timeline import Moment, lines
+from agentstated.agents.timeline import Moment, lines, transcripts_of
 from agentstated.archive import names
 from agentstated.archive.content import packing_order
 from agentstated.archive.layout import escape
@@ -29,11 +30,13 @@ FORKED_FROM = "forked-from"
 _AT_ONCE = 12
 # Forking is not speaking, so a fork ranks this many seconds behind the moment that it copies.
 _BEHIND = 0.01
+# Only an id of this length is replaced inside a transcript. Another would move the masks.
+_ID_LENGTH = 36
 
 
 class _Transcript(NamedTuple):
     copy: IO[bytes]
-    # Where it names its session.
+    # Where it names its session, or a subagent.
     offsets: list[int]
 
 
@@ -49,11 +52,17 @@ def fork(
     source = state.header.provenance
     agent = agent_named(source.agent)
     provenance = replace(source, host=host, workspace=workspace or source.workspace, container="", name="")
+    # Two forks in one config directory must not share a subagent's transcript.
+    threads = (session.id, *transcripts_of(session, state).subagents)
+    old_ids = [id for id in threads if len(os.fsencode(id)) == _ID_LENGTH]
     with ExitStack() as copies:
         transcripts = {
-            path: _copy(session, state, entry, agent, copies.enter_context(tempfile.TemporaryFile()))
+            path: _copy(session, state, entry, agent, old_ids, copies.enter_context(tempfile.TemporaryFile()))
             for path, entry in state.files.items()
-            if entry.kind == "transcript" and entry.size and agent.style(path, entry.kind) == "transcript"
+            if entry.kind == "transcript"
+            and entry.size
+            and not entry.inherited
+            and agent.style(path, entry.kind) == "transcript"
         }
         entries = [e for path, e in state.files.items() if path not in transcripts] + [
             *state.originals.values()
@@ -67,7 +76,9 @@ def fork(
             for (key, _), data in zip(pieces, session.read(state, pieces), strict=True):
                 shared.add(data, key)
             shared.flush()
-            yield from ahead(lambda w: _commit(w, session, state, transcripts, provenance, sink), writers)
+            yield from ahead(
+                lambda w: _commit(w, session, state, transcripts, old_ids, provenance, sink), writers
+            )
 
 
 class _SharedPacker(Packer):
@@ -81,36 +92,36 @@ class _SharedPacker(Packer):
         list(ahead(lambda packer: packer.add_block(block, members), self._packers))
 
 
-def _copy(session: Session, state: State, entry: Entry, agent: Agent, copy: IO[bytes]) -> _Transcript:
+def _copy(
+    session: Session, state: State, entry: Entry, agent: Agent, ids: Sequence[str], copy: IO[bytes]
+) -> _Transcript:
     def written() -> Iterator[bytes]:
         for chunk in session.file(state, entry).chunks():
             copy.write(chunk)
             yield chunk
 
-    name, offsets = os.fsencode(session.id), []
-    # Another length would move the masks. An agent resumes by the file's name, whatever its lines say.
-    is_replaceable = len(name) == len(str(uuid4()))
+    # With no ids, it matches nothing. An agent resumes by the file's name, whatever its lines say.
+    pattern, offsets = re.compile(b"|".join(re.escape(os.fsencode(id)) for id in ids) or b"(?!)"), []
     for start, line in lines(written()):
-        signed = agent.signed_spans(line) if is_replaceable and name in line else ()
-        at = -len(name)
-        while is_replaceable and (at := line.find(name, at + len(name))) >= 0:
-            if not any(first <= at < end for first, end in signed):
-                offsets.append(start + at)
+        places = [match.start() for match in pattern.finditer(line)]
+        signed = agent.signed_spans(line) if places else ()
+        offsets += [start + at for at in places if not any(first <= at < end for first, end in signed)]
     copy.flush()
     return _Transcript(copy, offsets)
 
 
-def _renamed(transcript: _Transcript, size: int, name: bytes) -> Iterator[bytes]:
-    """Its bytes in blocks, with another session's name."""
+def _renamed(transcript: _Transcript, size: int, new_ids: Mapping[bytes, bytes]) -> Iterator[bytes]:
+    """Its bytes in blocks, with other ids."""
     start = index = 0
     while start < size:
         end, first = min(start + BLOCK, size), index
         while index < len(transcript.offsets) and transcript.offsets[index] < end:
-            end = max(end, transcript.offsets[index] + len(name))
+            end = max(end, transcript.offsets[index] + _ID_LENGTH)
             index += 1
         block = bytearray(os.pread(transcript.copy.fileno(), end - start, start))
         for offset in transcript.offsets[first:index]:
-            block[offset - start : offset - start + len(name)] = name
+            place = slice(offset - start, offset - start + _ID_LENGTH)
+            block[place] = new_ids[bytes(block[place])]
         yield bytes(block)
         start = end
 
@@ -120,6 +131,7 @@ def _commit(
     session: Session,
     state: State,
     transcripts: dict[str, _Transcript],
+    old_ids: Sequence[str],
     provenance: Provenance,
     sink: Sink,
 ) -> str:
@@ -127,8 +139,13 @@ def _commit(
     header, old, new = state.header, escape(session.id), writer.session
     old_workspace, new_workspace = (names.workspace_key(p.workspace) for p in (header.provenance, provenance))
 
+    new_ids = {id: new if id == session.id else str(uuid5(UUID(new), id)) for id in old_ids}
+    encoded = {os.fsencode(before): after.encode() for before, after in new_ids.items()}
+
     def renamed(path: str) -> str:
-        """Only a whole name, or one with an ending, is taken for the session's."""
+        """A short id is taken for the session's only if it is a whole name, or one with an ending."""
+        for before, after in new_ids.items():
+            path = path.replace(escape(before), after)
         parts = (new + p[len(old) :] if p.partition(".")[0] == old else p for p in path.split("/"))
         return "/".join(parts) if old in path else path
 
@@ -150,7 +167,7 @@ def _commit(
             changes.files[path] = resealed(entry)
             continue
         if path in transcripts:
-            blocks = _renamed(transcripts[path], entry.size, new.encode())
+            blocks = _renamed(transcripts[path], entry.size, encoded)
             entry = replace(entry, pieces=tuple(map(writer.packer.add, blocks)))
         changes.files[renamed(path)] = resealed(replace(entry, target=renamed(entry.target)))
     before = header.summary

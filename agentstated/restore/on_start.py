@@ -9,6 +9,7 @@ from stat import S_ISREG
 from typing import NamedTuple
 
 from agentstated import config
+from agentstated.agents.registry import agent_of
 from agentstated.agents.timeline import Moment, find_moment
 from agentstated.archive.archive import Archive
 from agentstated.archive.branches import Branch
@@ -185,11 +186,13 @@ def write_sessions(
     restored = Restored([], [*fetched.request.notes, *fetched.notes])
     options = RestoreOptions(additive=additive) if asked else _UNASKED
     newest_ns = time.time_ns() - (_DORMANT_NS if options.additive else 0)
-    settled: set[tuple[str, str]] = set()
+    # By agent, the anchors under which a newer session has put its memory.
+    settled: dict[str, set[tuple[str, str]]] = {}
     for place, (session, point) in enumerate(fetched.heads):
         try:
             state = session.state(point)
-            omit = _outdated_memory(state, settled)
+            anchors = settled.setdefault(agent_of(state).name, set())
+            omit = _outdated_memory(state, anchors)
             options = replace(options, touched_ns=newest_ns - place * _APART_NS, omit=omit)
             report = restore(
                 settings, session, fetched.moment or point, container, fs, options, progress, image
@@ -201,8 +204,9 @@ def write_sessions(
             continue
         if asked and not report.resumable and state.main in state.files:
             _require_transcript(report.layout.absolute(state.main), report, fs)
-        settled.update(state.layout.anchors.items())
-        options = replace(options, filled_volumes=report.filled_volumes)
+        anchors.update(state.layout.anchors.items())
+        inherited = options.inherited.difference(report.written) | report.inherited
+        options = replace(options, filled_volumes=report.filled_volumes, inherited=inherited)
         restored.reports.append(report)
         restored.notes.extend(report_lines(report, unasked=not asked))
     return restored

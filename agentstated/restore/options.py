@@ -23,6 +23,8 @@ class RestoreOptions:
     additive: bool = False
     # `RestoreReport.filled_volumes` of the additive restores just before this one: their state is our own.
     filled_volumes: frozenset[str] = frozenset()
+    # `RestoreReport.inherited` of those restores. A longer version may take the place of such a file.
+    inherited: frozenset[str] = frozenset()
     # The time given to the newest of the agent's own files, by which it orders sessions. Zero is now.
     touched_ns: int = 0
     workdir: str = ""
@@ -78,6 +80,8 @@ class RestoreReport(Struct):
     forced: list[str] = field(default_factory=list)
     saved_branch: str = ""
     filled_volumes: frozenset[str] = frozenset()
+    # The transcripts of other sessions, of which it wrote only the start.
+    inherited: frozenset[str] = frozenset()
 
     @property
     def partial(self) -> bool:

@@ -185,6 +185,9 @@ class Restore:
         items = scan.items(state, layout, options)
         if (transcript := items.get(self.transcript)) and not options.additive:
             self._add_rivals(items, transcript)
+        for path in options.inherited & items.keys():
+            if (start := items[path]).entry and start.found and start.found.size < start.entry.size:
+                items[path] = start._replace(found=None)
         self._attach_side_files(items)
         # A repository that is to be deleted as a whole is only files.
         doomed = {
@@ -357,6 +360,8 @@ class Restore:
             if (entry := item.entry) and entry.type != "dir" and item.path not in plan.failed:
                 report.written.append(item.path)
                 report.size += entry.size
+                if entry.inherited:
+                    report.inherited |= {item.path}
                 self._add_masks(report, item)
         kept = [item for item in plan.unchanged if not is_folder(item)]
         versions = self._versions()

@@ -84,3 +84,8 @@ class Container:
         """The innermost mount that holds the path; None for the root filesystem."""
         holders = (m for m in self.mounts if f"{path}/".startswith(m.path.rstrip("/") + "/"))
         return max(holders, key=lambda mount: len(mount.path), default=None)
+
+    def shares(self, path: str) -> bool:
+        """Whether the host or another container can write there too."""
+        mount = self.mount_of(path)
+        return bool(mount and mount.shared)

@@ -12,6 +12,7 @@ from agentstated.archive.layout import escape
 from agentstated.archive.packer import Packer
 from agentstated.archive.records import Entry, Kind, Skip
 from agentstated.fs.base import File, Filesystem, Stat
+from agentstated.fs.lines import FileStart
 from agentstated.redact.credential_files import CREDENTIAL_FILE, credential, is_private_key
 from agentstated.saver import encoded, sqlite
 from agentstated.saver.pieces import TAILED, MaskedFile, PieceReader, tail_start
@@ -30,6 +31,8 @@ class Source(Struct, frozen=True):
     tracked: bool = False
     # Gives the file as the pushed history has it. What that holds is no secret.
     pushed: Callable[[], bytes | None] | None = None
+    # It is another session's transcript, of which only this many bytes are stored.
+    inherited: int | None = None
 
 
 class Saved(Struct, frozen=True):
@@ -79,6 +82,8 @@ class FileSaver:
         if self._sealer.secrets.overflowed:
             return Skip("the container holds more secrets than can be masked", lost=True)
         style, stat = self._agent.style(source.path, source.kind), file.stat
+        if source.inherited is not None:
+            file = FileStart(file, source.inherited)
         # A log's start is not read again with each append. Nor is it a key or a database.
         is_log = grown and previous is not None and previous.size > TAILED and style != "plain"
         start = b"" if is_log else file.read(0, stat.size if stat.size <= TAILED else _HEAD)
@@ -125,6 +130,7 @@ class FileSaver:
             origin=self._origin,
             sparse=stat.sparse,
             seals=seals,
+            inherited=source.inherited is not None,
         )
         return Saved(entry, stat, reader.tailed)
 

@@ -2,8 +2,8 @@
 
 from posixpath import basename
 
-from agentstated.agents.claude.decoding import json_object
 from agentstated.agents.claude.events import read_line
+from agentstated.agents.decoding import json_object
 from agentstated.archive import names
 from agentstated.archive.branches import Branch
 from agentstated.archive.content import StoredFile

@@ -186,7 +186,7 @@ def _folded(summary: Any, key: Key, items: Any) -> Any:
 def _layout(project: str, work: str) -> Layout:
     """Where the CLI would keep the session for this process's user. A restore moves it from there."""
     home = absolute(os.path.expanduser("~")) or "/"
-    config, _ = next(locations.config_dirs({**os.environ, "HOME": home}, work))
+    config, _ = next(locations.CONVENTION.config_dirs({**os.environ, "HOME": home}, work))
     return Layout(
         escape(join(config, locations.PROJECTS, slug(work or project) or "-")),
         config=escape(config),

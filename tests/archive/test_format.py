@@ -120,11 +120,11 @@ def test_copying_its_prefix_copies_a_session(tmp_path):
 def test_a_newer_format_is_refused_by_name_and_not_pruned():
     archive = memory()
     key = "sessions/s/" + worked(archive).point.name
-    archive.store.data[key] = b'unknown\n{"format":2,"else":[]}\n'
-    with pytest.raises(NewerFormatError, match="format 2"):
+    archive.store.data[key] = b'unknown\n{"format":3,"else":[]}\n'
+    with pytest.raises(NewerFormatError, match="format 3"):
         read(archive)
-    assert "format 2" in str(verify(archive).problems)
-    assert "format 2" in prune(archive, max_age=0).failed["s"]
+    assert "format 3" in str(verify(archive).problems)
+    assert "format 3" in prune(archive, max_age=0).failed["s"]
 
 
 def test_only_envelopes_are_cleartext():

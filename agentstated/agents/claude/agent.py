@@ -5,6 +5,7 @@ from itertools import islice
 
 from agentstated.agents.claude import events, locations, processes, resume, steps, thinking
 from agentstated.agents.events import Line, Transcripts
+from agentstated.agents.lookups import Lookups
 from agentstated.agents.sessions import Import, SessionFinder
 from agentstated.agents.steps import Step
 from agentstated.archive.layout import Layout
@@ -12,7 +13,6 @@ from agentstated.archive.records import Kind
 from agentstated.fs.base import Filesystem
 from agentstated.redact.known_secrets import KnownSecrets
 from agentstated.redact.masker import Style
-from agentstated.runtimes.access import Access
 
 
 class ClaudeCode:
@@ -21,12 +21,10 @@ class ClaudeCode:
     unsigned_stand_in = b'{"type":"text","text":"[redacted]"}'
     stored_name = ""
 
-    def finder(
-        self, access: Access, secrets: KnownSecrets, known: Collection[str], importing: Import | None
-    ) -> SessionFinder:
+    def finder(self, lookups: Lookups, known: Collection[str], importing: Import | None) -> SessionFinder:
         from agentstated.agents.claude.finder import ClaudeFinder
 
-        return ClaudeFinder(access, secrets, known, importing)
+        return ClaudeFinder(lookups, known, importing)
 
     def is_memory(self, folder: str, name: str, is_dir: bool) -> bool:
         return locations.is_memory(folder, name, is_dir)
@@ -38,7 +36,7 @@ class ClaudeCode:
         return processes.is_agent(argv)
 
     def state_folders(self, env: Mapping[str, str], cwd: str) -> Iterator[str]:
-        yield from (path for path, _ in islice(locations.config_dirs(env, cwd), 1))
+        yield from (path for path, _ in islice(locations.CONVENTION.config_dirs(env, cwd), 1))
         yield from islice(locations.temp_parents(env), 1)
 
     def relocate(self, old: Layout, new: Layout, env: Mapping[str, str], same_user: bool) -> Layout:
@@ -57,7 +55,7 @@ class ClaudeCode:
         return resume.is_swept(stored)
 
     def resume_command(self, session: str, layout: Layout) -> tuple[list[str], dict[str, str]]:
-        return resume.resume_command(session, layout)
+        return ["claude", "--resume", session], locations.CONVENTION.variables(layout)
 
     def style(self, path: str, kind: Kind) -> Style:
         if kind == "transcript" and locations.is_lines(path):

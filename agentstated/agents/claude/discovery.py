@@ -1,40 +1,27 @@
 """Finds Claude Code's sessions in a container, wherever it keeps them, and tells which ran there."""
 
-import errno
 import posixpath
 import re
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from stat import S_ISDIR, S_ISLNK, S_ISREG
 from typing import NamedTuple
 
 from agentstated.agents.claude import locations, processes
 from agentstated.agents.claude.running import RunningSessions
+from agentstated.agents.config_dirs import MOST_PLACES, Config, ConfigDirs
+from agentstated.agents.decoding import login_tokens
+from agentstated.agents.lookups import Lookups
 from agentstated.agents.sessions import Import
 from agentstated.archive import names
 from agentstated.errors import UsageError
 from agentstated.fs.base import Filesystem, Stat
-from agentstated.paths import absolute, within
 from agentstated.redact.known_secrets import KnownSecrets
-from agentstated.runtimes.access import Access, Activity
+from agentstated.runtimes.access import Activity
 
 _SMALL_FILE = 1 << 20
-_MOST_PLACES = 500
 _RECOGNISABLE = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\.jsonl")
 _SESSION_ID = re.compile(rb'"sessionId": ?"([\w.-]{1,128})"')
-
-
-@dataclass
-class Config:
-    """A config directory."""
-
-    # As the CLI knows it, which may lead through symlinks.
-    path: str
-    home: str
-    # Of the processes that use it. It is read for a few paths, and never stored.
-    env: Mapping[str, str] = field(default_factory=dict, repr=False)
 
 
 class Project(NamedTuple):
@@ -60,23 +47,19 @@ def learn_secrets(fs: Filesystem, config: str, name: str, secrets: KnownSecrets)
     """Read the credentials or the settings of a config directory."""
     data = fs.read_if_there(f"{config}/{name}", _SMALL_FILE) or b""
     if name == locations.CREDENTIALS:
-        secrets.learn_login(processes.tokens(data))
+        secrets.learn_login(login_tokens(data))
     else:
         secrets.learn_environment(processes.settings_env(data))
 
 
 class Discovery:
-    def __init__(
-        self, access: Access, secrets: KnownSecrets, known: Collection[str], importing: Import | None
-    ) -> None:
+    def __init__(self, lookups: Lookups, known: Collection[str], importing: Import | None) -> None:
         """`known` are the sessions that this container has been seen to hold before."""
-        self._access, self._fs, self._container = access, access.filesystem, access.container
-        self._secrets, self._importing = secrets, importing
+        access = self._access = lookups.access
+        self._lookups, self._fs, self._container = lookups, access.filesystem, access.container
+        self._secrets, self._importing = lookups.secrets, importing
         self.running = RunningSessions(access, known)
-        self.homes = {"/root"}
-        # Possible config directories by the path that a process would use, and existing ones by real path.
-        self._candidates: dict[str, Config] = {}
-        self.configs: dict[str, Config] = {}
+        self.dirs = ConfigDirs(lookups, locations.CONVENTION, importing)
         self._temp_parents = {"/tmp"}
         self.temps: set[str] = set()
         # The watched folders, by real path: each `projects`, its projects, and parts of temp directories.
@@ -84,8 +67,6 @@ class Discovery:
         self._projects: dict[str, Project] = {}
         self._temp_roots: set[str] = set()
         self._temp_folders: set[str] = set()
-        # A change to one of these paths calls for a full scan.
-        self._on_the_way: set[str] = set()
         # By session, and by path in a project's real folder.
         self.transcripts: dict[str, dict[str, Stat]] = {}
         # By path: the target of a transcript that is a symlink, and the session of a subagent's transcript.
@@ -96,24 +77,15 @@ class Discovery:
         self.nameless: set[str] = set()
         # The ids that are too long to store.
         self.refused: set[str] = set()
-        # By path, why it could not be read.
-        self.errors: dict[str, str] = {}
         self._changed: set[str] = set()
         self._learn_environment(self._container.env, self._container.workdir)
 
     def update(self, activity: Activity, *, deep: bool, trees: Collection[str]) -> set[str]:
         """Take in what happened, and return the sessions that it concerns."""
-        places = (len(self._candidates), len(self._temp_parents))
-        if deep or any("/home" in (path, posixpath.dirname(path)) for path in activity.paths):
-            self._learn_homes()
+        temps = len(self._temp_parents)
         if activity.everything or activity.processes:
-            self._learn_processes()
-        if (
-            activity.everything
-            or places != (len(self._candidates), len(self._temp_parents))
-            or not self._on_the_way.isdisjoint(activity.paths)
-            or not activity.paths.isdisjoint(self.errors)
-        ):
+            self._learn_processes(fresh=False)
+        if self.dirs.notice(activity, deep=deep) or temps != len(self._temp_parents):
             self._scan_all()
         else:
             self._follow(activity.paths)
@@ -147,73 +119,19 @@ class Discovery:
 
     @property
     def private(self) -> frozenset[str]:
-        return frozenset({*self._candidates, *self.configs, *self.temps})
-
-    @contextmanager
-    def reading(self, path: str) -> Iterator[None]:
-        """Agent state that cannot be read must not pass for none."""
-        try:
-            yield
-        except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ELOOP) and len(self.errors) < _MOST_PLACES:
-                self.errors[path] = error.strerror or str(error)
-
-    def _add(self, path: str, home: str, env: Mapping[str, str]) -> None:
-        if path not in self._candidates and len(self._candidates) < _MOST_PLACES and path != "/":
-            self._candidates[path] = Config(path, home)
-        if env and path in self._candidates:
-            self._candidates[path].env = env
+        return frozenset({*self.dirs.candidates, *self.dirs.found, *self.temps})
 
     def _learn_environment(self, env: Mapping[str, str], cwd: str) -> None:
-        self._secrets.learn_environment(env)
-        if len(self._temp_parents) < _MOST_PLACES:
+        self.dirs.learn_environment(env, cwd)
+        if len(self._temp_parents) < MOST_PLACES:
             self._temp_parents.update(locations.temp_parents(env))
-        if self._importing:
-            self._add(self._importing.folder, posixpath.dirname(self._importing.folder), env)
-            return
-        for path, home in locations.config_dirs(env, cwd):
-            self._add(path, home, env)
 
-    def _learn_homes(self) -> None:
-        lines = (
-            (self._fs.read("/etc/passwd", _SMALL_FILE) or b"").decode(errors="surrogateescape").splitlines()
-        )
-        users = [fields for line in lines if len(fields := line.split(":")) > 6]
-        homes = {
-            "/",
-            "/root",
-            *(absolute(user[5]) for user in users if not user[6].endswith(("nologin", "false"))),
-        }
-        if self._access.cheap_listing:
-            self._access.watch("/home")
-            homes.update(f"/home/{name}" for name in self._peek("/home"))
-            self._on_the_way.add("/home")
-        for home in filter(None, homes):
-            if home.startswith("/home/"):
-                self.homes.add(home)
-            if not self._importing:
-                self._add(posixpath.join(home, locations.CONFIG), home, {})
-
-    def _learn_processes(self) -> None:
-        for process in self.running.refresh_processes():
+    def _learn_processes(self, *, fresh: bool = True) -> None:
+        for process in self.running.refresh_processes(self._lookups.processes(fresh=fresh)):
             self._learn_environment(process.env, process.cwd or "/")
 
     def _search(self, trees: Collection[str]) -> bool:
-        before = len(self._candidates), len(self._temp_parents)
-        for projects in self._fs.search(locations.PROJECTS):
-            path = posixpath.dirname(projects)
-            if path in self.configs or any(
-                within(path, tree) for tree in trees if tree not in ("/", *self.homes)
-            ):
-                continue
-            # Anyone may call a folder "projects".
-            usual = posixpath.basename(path) == locations.CONFIG
-            if usual or any(
-                any(map(_RECOGNISABLE.fullmatch, self._peek(f"{projects}/{name}")))
-                for name in self._peek(projects)
-                if name[0] == "-"
-            ):
-                self._add(path, posixpath.dirname(path) if usual else "", {})
+        before, found = len(self._temp_parents), self.dirs.search(trees, self._holds_sessions)
         # Only the agent's own process may have known where its temp directory is.
         if not self.running.seen_any:
             for uid in {
@@ -223,62 +141,25 @@ class Discovery:
                 for stat in files.values()
             }:
                 self._temp_parents.update(map(posixpath.dirname, self._fs.search(locations.temp_name(uid))))
-        return before != (len(self._candidates), len(self._temp_parents))
+        return found or before != len(self._temp_parents)
 
-    def _peek(self, folder: str) -> dict[str, Stat]:
-        """The entries of a folder that is not known to hold agent state, and so may be unreadable."""
-        try:
-            return self._fs.scan_changed(folder) or {}
-        except OSError:
-            return {}
-
-    def _scan(self, folder: str) -> dict[str, Stat]:
-        self._access.watch(folder)
-        with self.reading(folder):
-            return self._fs.scan(folder) or {}
-        return {}
-
-    def _reach(self, path: str, reached: dict[str, bool]) -> bool:
-        """Whether a folder exists. As much of the way to it as does is watched."""
-        way = "/"
-        for name in path.split("/"):
-            way = posixpath.join(way, name)
-            if way not in reached:
-                self._on_the_way.add(way)
-                reached[way] = way == "/" or self._fs.stat(way) is not None
-                if reached[way]:
-                    self._access.watch(way)
-            if not reached[way]:
-                return False
-        return True
-
-    def _resolve(self, path: str, reached: dict[str, bool]) -> str | None:
-        with self.reading(path):
-            if self._reach(path, reached) and self._reach(real := self._fs.resolve(path), reached):
-                return real
-        return None
+    def _holds_sessions(self, projects: str) -> bool:
+        peek = self._lookups.peek
+        slugs = (name for name in peek(projects) if name[0] == "-")
+        return any(_RECOGNISABLE.fullmatch(name) for slug in slugs for name in peek(f"{projects}/{slug}"))
 
     def _scan_all(self) -> None:
         reached: dict[str, bool] = {}
-        found: dict[str, Config] = {}
-        self.errors = {}
-        for path, candidate in self._candidates.items():
-            if real := self._resolve(path, reached):
-                config = found.setdefault(real, self.configs.get(real) or Config(path, candidate.home))
-                config.env = candidate.env or config.env
-        if self._container.is_folder:
-            # A folder may be the host's own root, where other users' homes are closed to us and none of ours.
-            self.errors = {}
-        self.configs = found
+        self.dirs.scan(reached)
         before, self.transcripts, self._projects, self._project_lists = self.transcripts, {}, {}, {}
-        for real, config in found.items():
-            self._on_the_way.add(f"{real}/{locations.REGISTRY}")
-            projects = self._resolve(f"{real}/{locations.PROJECTS}", reached)
+        for real, config in self.dirs.found.items():
+            self.dirs.on_the_way.add(f"{real}/{locations.REGISTRY}")
+            projects = self.dirs.resolve(f"{real}/{locations.PROJECTS}", reached)
             self._read_secrets(real)
             if projects:
-                self._access.found_state()
+                self._lookups.found_state()
                 self._project_lists[projects] = config
-                for name, stat in self._scan(projects).items():
+                for name, stat in self.dirs.entries(projects).items():
                     self._scan_project(projects, name, stat)
             if projects or self._access.cheap_listing:
                 self._read_registry(real)
@@ -287,10 +168,10 @@ class Discovery:
         } | (self._changed & before.keys())
         self._temp_folders = set()
         if self._project_lists:
-            self._temp_roots = set(filter(None, (self._resolve(p, reached) for p in self._temp_parents)))
+            self._temp_roots = set(filter(None, (self.dirs.resolve(p, reached) for p in self._temp_parents)))
             self._temp_folders.update(self._temp_roots)
             for parent in self._temp_roots:
-                for name in filter(locations.is_temp, self._peek(parent)):
+                for name in filter(locations.is_temp, self._lookups.peek(parent)):
                     self._scan_temp(f"{parent}/{name}", 0)
 
     def _follow(self, paths: Collection[str]) -> None:
@@ -298,11 +179,11 @@ class Discovery:
         for path in paths:
             folder, name = posixpath.split(path)
             if folder in self._project_lists:
-                with self.reading(path):
+                with self.dirs.reading(path):
                     self._scan_project(folder, name, self._fs.stat(path))
             elif folder in self._projects:
                 if locations.transcript_name(name):
-                    with self.reading(path):
+                    with self.dirs.reading(path):
                         self._note(path, self._fs.stat(path))
             elif folder in self._temp_folders:
                 depth = next(
@@ -310,19 +191,20 @@ class Discovery:
                 )
                 if depth or locations.is_temp(name):
                     self._scan_temp(path, depth)
-            elif folder in self.configs and name in (locations.CREDENTIALS, locations.SETTINGS):
+            elif folder in self.dirs.found and name in (locations.CREDENTIALS, locations.SETTINGS):
                 self._read_secrets(folder)
             elif (
-                posixpath.basename(folder) == locations.REGISTRY and posixpath.dirname(folder) in self.configs
+                posixpath.basename(folder) == locations.REGISTRY
+                and posixpath.dirname(folder) in self.dirs.found
             ):
                 registries.add(posixpath.dirname(folder))
-        for path in registries & self.configs.keys():
+        for path in registries & self.dirs.found.keys():
             self._read_registry(path)
 
     def _scan_project(self, projects: str, name: str, stat: Stat | None) -> None:
         config, real = self._project_lists[projects], f"{projects}/{name}"
         if stat and S_ISLNK(stat.mode):
-            real = self._resolve(real, {}) or real
+            real = self.dirs.resolve(real, {}) or real
             # A link from one slug to another: that folder is scanned under its own name.
             if posixpath.dirname(real) == projects:
                 return
@@ -332,8 +214,8 @@ class Discovery:
             ]:
                 self._note(path, None)
         self._projects[real] = Project(config, f"{config.path}/{locations.PROJECTS}/{name}")
-        for child, found in self._scan(real).items():
-            with self.reading(f"{real}/{child}"):
+        for child, found in self.dirs.entries(real).items():
+            with self.dirs.reading(f"{real}/{child}"):
                 self._note(f"{real}/{child}", found)
 
     def _note(self, path: str, stat: Stat | None) -> None:
@@ -343,8 +225,8 @@ class Discovery:
         self._targets.pop(path, None)
         if stat and S_ISLNK(stat.mode):
             target = self._targets[path] = self._fs.resolve(path)
-            self._reach(posixpath.dirname(target), {})
-            self._on_the_way.add(target)
+            self.dirs.reach(posixpath.dirname(target), {})
+            self.dirs.on_the_way.add(target)
             stat = self._fs.stat(target)
         session = named[0]
         if locations.is_subagent(name):
@@ -392,16 +274,16 @@ class Discovery:
             self._temp_folders.add(path)
             # It may be another user's. A session's own scratchpad is reported when capture cannot read it.
             self._access.watch(path)
-            for child, stat in self._peek(path).items():
+            for child, stat in self._lookups.peek(path).items():
                 if S_ISDIR(stat.mode):
                     self._scan_temp(f"{path}/{child}", depth + 1)
 
     def _read_secrets(self, config: str) -> None:
         for name in (locations.CREDENTIALS, locations.SETTINGS):
-            with self.reading(f"{config}/{name}"):
+            with self.dirs.reading(f"{config}/{name}"):
                 learn_secrets(self._fs, config, name, self._secrets)
 
     def _read_registry(self, config: str) -> None:
         folder = f"{config}/{locations.REGISTRY}"
-        if self.running.read_registry(folder, self._scan(folder)):
+        if self.running.read_registry(folder, self.dirs.entries(folder)):
             self._learn_processes()

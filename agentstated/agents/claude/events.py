@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from agentstated.agents.claude import prompts
-from agentstated.agents.claude.decoding import decode, json_object
+from agentstated.agents.decoding import decode, json_object
 from agentstated.agents.events import Charge, Event, Image, Line, Tokens, Transcripts, image, without_colours
 from agentstated.paths import absolute
 

@@ -2,19 +2,14 @@
 
 import re
 from collections.abc import Iterator
-from datetime import datetime
 
 import msgspec
 
 from agentstated.agents.claude import prompts
-from agentstated.agents.claude.decoding import decode, json_object
-from agentstated.agents.sessions import Conversation, short_title
+from agentstated.agents.decoding import decode, field_of, items_of, json_object, seconds
+from agentstated.agents.sessions import MAX_CWDS, MAX_NAMED, TITLE_SOURCE, Conversation, short_title
 from agentstated.paths import absolute
 
-# A title is masked before it is shortened, so this much of its source is kept.
-_TITLE_SOURCE = 4000
-MAX_NAMED = 50_000
-MAX_CWDS = 256
 MAX_OTHER_PATHS = 1_000
 
 _WRITERS = {
@@ -96,7 +91,7 @@ class Facts(msgspec.Struct):
 
     def conversation(self) -> Conversation:
         end, timestamp = self.message
-        return Conversation(self._title_source(), self.call[0], self.mid_turn, end, _seconds(timestamp))
+        return Conversation(self._title_source(), self.call[0], self.mid_turn, end, seconds(timestamp))
 
     def _title_source(self) -> str:
         named = self.custom_title or self.ai_title or self.last_prompt or self.summary
@@ -168,7 +163,7 @@ class Facts(msgspec.Struct):
     def _learn_prompt(self, entry: _Entry) -> None:
         if entry.is_meta or entry.is_sidechain or entry.is_compact_summary:
             return
-        if entry.tool_use_result is not _ABSENT or _field(entry.origin, "kind") not in (None, "human"):
+        if entry.tool_use_result is not _ABSENT or field_of(entry.origin, "kind") not in (None, "human"):
             return
         for text in _texts(json_object(entry.message).get("content")):
             parts = prompts.split(text if isinstance(text, str) else "")
@@ -193,23 +188,23 @@ class Facts(msgspec.Struct):
                 self.summary = summary
             elif len(self.summaries) < MAX_CWDS:
                 self.summaries[str(entry.leaf_uuid)[:100]] = summary
-        tracked = _field(entry.snapshot, "trackedFileBackups")
+        tracked = field_of(entry.snapshot, "trackedFileBackups")
         for path, backup in (
             *(tracked.items() if isinstance(tracked, dict) else ()),
             (entry.tracking_path, entry.backup),
         ):
-            name = _field(backup, "backupFileName")
+            name = field_of(backup, "backupFileName")
             if isinstance(path, str) and isinstance(name, str) and len(self.backups) < MAX_NAMED:
                 self.backups[name[:255]] = path[-1000:]
 
     def _learn_writes(self, entry: _Entry) -> None:
-        for block in _items(json_object(entry.message).get("content")):
-            tool = _field(block, "name")
-            if _field(block, "type") == "tool_use" and isinstance(tool, str) and tool in _WRITERS:
-                self._learn_written(_field(block, "input", _WRITERS[tool]), entry)
+        for block in items_of(json_object(entry.message).get("content")):
+            tool = field_of(block, "name")
+            if field_of(block, "type") == "tool_use" and isinstance(tool, str) and tool in _WRITERS:
+                self._learn_written(field_of(block, "input", _WRITERS[tool]), entry)
 
     def _learn_bash_edits(self, entry: _Entry) -> None:
-        for path in _items(_field(json_object(entry.tool_use_result), "bashEditDiff", "changedFiles")):
+        for path in items_of(field_of(json_object(entry.tool_use_result), "bashEditDiff", "changedFiles")):
             self._learn_written(path, entry)
 
     def _learn_written(self, value: object, entry: _Entry) -> None:
@@ -223,8 +218,8 @@ class Facts(msgspec.Struct):
             self._learn_plan(plan.rpartition("/")[2])
         if attachment.get("type") == "environment":
             for part in (attachment, *attachment.values()):
-                _add(self.scratchpads, absolute(_field(part, "scratchpadDirectory")))
-                for folder in _items(_field(part, "additionalWorkingDirectories")):
+                _add(self.scratchpads, absolute(field_of(part, "scratchpadDirectory")))
+                for folder in items_of(field_of(part, "additionalWorkingDirectories")):
                     _append(self.added, absolute(folder))
 
 
@@ -233,33 +228,16 @@ def _append(folders: list[str], folder: str | None) -> None:
         folders.append(folder)
 
 
-def _seconds(timestamp: str) -> float:
-    try:
-        return max(datetime.fromisoformat(timestamp).timestamp(), 0)
-    except (ValueError, OverflowError):
-        return 0
-
-
 def _add(paths: set[str], path: str | None, limit: int = MAX_OTHER_PATHS) -> None:
     if path and len(paths) < limit:
         paths.add(path)
 
 
-def _field(value: object, *keys: str) -> object:
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
-
-
-def _items(value: object) -> list[object]:
-    return value if isinstance(value, list) else []
-
-
 def _title_text(value: object) -> str | None:
-    text = value.lstrip()[:_TITLE_SOURCE] if isinstance(value, str) else ""
+    text = value.lstrip()[:TITLE_SOURCE] if isinstance(value, str) else ""
     return text if any(c.isprintable() and not c.isspace() for c in text) else None
 
 
 def _texts(content: object) -> Iterator[object]:
     yield content
-    yield from (_field(block, "text") for block in _items(content) if _field(block, "type") == "text")
+    yield from (field_of(block, "text") for block in items_of(content) if field_of(block, "type") == "text")

@@ -5,20 +5,18 @@ from collections.abc import Collection
 
 from agentstated.agents.claude.discovery import Discovery
 from agentstated.agents.claude.session_paths import PathFinder
+from agentstated.agents.lookups import Lookups
 from agentstated.agents.sessions import Findings, Import, SessionPaths, SessionRef
 from agentstated.archive.layout import Layout
 from agentstated.archive.records import Kind
 from agentstated.fs.base import Stat
-from agentstated.redact.known_secrets import KnownSecrets
-from agentstated.runtimes.access import Access, Activity
+from agentstated.runtimes.access import Activity
 
 
 class ClaudeFinder:
-    def __init__(
-        self, access: Access, secrets: KnownSecrets, known: Collection[str], importing: Import | None
-    ) -> None:
-        self._access = access
-        self._discovery = Discovery(access, secrets, known, importing)
+    def __init__(self, lookups: Lookups, known: Collection[str], importing: Import | None) -> None:
+        self._access = lookups.access
+        self._discovery = Discovery(lookups, known, importing)
         self._sessions: dict[str, PathFinder] = {}
 
     def update(self, activity: Activity, *, deep: bool, trees: Collection[str]) -> Findings:
@@ -35,10 +33,10 @@ class ClaudeFinder:
             frozenset(running.ceded),
             running.running if running.seen_any else None,
             discovery.private,
-            frozenset(discovery.homes),
+            frozenset(discovery.dirs.homes),
             len(discovery.transcripts),
             frozenset(discovery.refused),
-            dict(discovery.errors),
+            dict(discovery.dirs.errors),
         )
 
     def _reference(self, session: str) -> SessionRef | None:
@@ -48,7 +46,7 @@ class ClaudeFinder:
         location, stat = found
         files = files or PathFinder(self._access, session, location, stat)
         self._sessions[session] = files
-        with self._discovery.reading(location.transcript):
+        with self._discovery.dirs.reading(location.transcript):
             files.update(location, stat, self._discovery.running.cwds.get(session), self._surroundings())
         return files.reference()
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from agentstated.agents.claude.facts import Facts
 from agentstated.agents.claude.slug import slug
+from agentstated.agents.convention import Convention
 from agentstated.paths import absolute
 
 CONFIG = ".claude"
@@ -14,6 +15,7 @@ REGISTRY = "sessions"
 CREDENTIALS = ".credentials.json"
 SETTINGS = "settings.json"
 TASKS = "tasks"
+CONVENTION = Convention(CONFIG, "CLAUDE_CONFIG_DIR", PROJECTS)
 
 MEMORY_FILES = frozenset({"CLAUDE.md", "CLAUDE.local.md", "AGENTS.md"})
 # Inside the config directory, and inside any project's `.claude`.
@@ -44,15 +46,6 @@ _TRANSCRIPT = re.compile(r"(.+?)(?:(\.orphaned-.*\.jsonl|\.jsonl\.superseded-.*)
 _SUBAGENT = re.compile(r"agent-[\w-]+\.jsonl")
 _TEMP = re.compile(r"claude-[0-9]+")
 _STAGING = re.compile(r"\.tmp\.[0-9]+\.[0-9a-f]+\Z")
-
-
-def config_dirs(env: Mapping[str, str], cwd: str) -> Iterator[tuple[str, str]]:
-    """The config directories that a process with this environment could use, each with its home."""
-    home = absolute(env.get("HOME")) or ""
-    if moved := absolute(env.get("CLAUDE_CONFIG_DIR"), cwd, home):
-        yield moved, home
-    if home:
-        yield posixpath.join(home, CONFIG), home
 
 
 def temp_parents(env: Mapping[str, str]) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from agentstated.agents.claude.decoding import json_object
+from agentstated.agents.decoding import json_object
 from agentstated.paths import absolute
 
 _FENCE = re.compile(r"[ \t>]*+(`{3,}+(?!.*`)|~{3,}+)(.*)")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import pairwise
 
-from agentstated.agents.claude.decoding import json_object
+from agentstated.agents.decoding import json_object
 from agentstated.paths import absolute
 
 _SESSION = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
@@ -18,8 +18,6 @@ _COMMAND_OPTION = re.compile(r"-[a-z]{0,4}c|--command")
 # Unlike shlex, this is linear in the length of a word, and takes unbalanced quotes.
 _SHELL_WORD = re.compile(r"""(?:"[^"]*+"|'[^']*+'|[^\s;&|()<>"'])++|[;&|\n]""")
 _MAX_SHELL_NESTING = 3
-_SECRET_KEY = re.compile(r"(?i)(?:token|secret|key|password)$")
-_SHORTEST_TOKEN = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,20 +109,6 @@ def _commands(script: str) -> list[list[str]]:
         else:
             commands[-1].append(re.sub(r"""(?s)(["'])(.*?)\1""", r"\2", word))
     return commands
-
-
-def tokens(credentials_json: bytes) -> dict[str, str]:
-    """The secrets in `.credentials.json`, by dotted name, such as `claudeAiOauth.accessToken`."""
-    found = {}
-    pending = [("", json_object(credentials_json))]
-    while pending:
-        prefix, record = pending.pop()
-        for key, value in record.items():
-            if isinstance(value, dict):
-                pending.append((f"{prefix}{key}."[-200:], value))
-            elif isinstance(value, str) and len(value) >= _SHORTEST_TOKEN and _SECRET_KEY.search(key):
-                found[prefix + key] = value
-    return found
 
 
 def settings_env(settings_json: bytes) -> dict[str, str]:

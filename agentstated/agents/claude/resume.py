@@ -7,28 +7,20 @@ from msgspec.structs import replace
 
 from agentstated.agents.claude import locations
 from agentstated.agents.claude.slug import slug
+from agentstated.agents.convention import follow
 from agentstated.archive.layout import Layout, escape, unescape
-from agentstated.paths import absolute, moved
+from agentstated.paths import moved
 
-_CONFIG_VARIABLE = "CLAUDE_CONFIG_DIR"
 _SWEPT_ANCHORS = ("project", "memory", "config", "scratch", "temp")
 
 
 def relocate(old: Layout, new: Layout, env: Mapping[str, str], same_user: bool) -> Layout:
-    old_home, old_work, old_config = unescape(old.home), unescape(old.work), unescape(old.config)
-    home, work = unescape(new.home), unescape(new.work)
+    old_work, old_config, work = unescape(old.work), unescape(old.config), unescape(new.work)
     work_moved = bool(old_work) and work != old_work
 
-    def follow(path: str) -> str:
-        """Where a path goes with the working directory or the home that holds it."""
-        inner = moved(path, old_work, work) if old_work != old_home else path
-        return inner if inner != path else moved(path, old_home, home)
-
-    config = unescape(new.config) or absolute(env.get(_CONFIG_VARIABLE), work)
-    if not config:
-        config = follow(old_config) if same_user and old_config else home and join(home, locations.CONFIG)
+    config = locations.CONVENTION.relocated(old, new, env, same_user)
     old_name = name = basename(unescape(old.project))
-    given = env.get("CLAUDE_CODE_PROJECT_DIR_NAME", "") if env.get(_CONFIG_VARIABLE) else ""
+    given = env.get("CLAUDE_CODE_PROJECT_DIR_NAME", "") if env.get(locations.CONVENTION.variable) else ""
     if given.strip(".") and "/" not in given:
         name = given
     elif old_work and (work_moved or (config != old_config and not same_user)):
@@ -41,15 +33,15 @@ def relocate(old: Layout, new: Layout, env: Mapping[str, str], same_user: bool) 
         holder = name if holder == old_name or name == given else _main_tree_slug(holder, old_work, work)
         memory = join(config, locations.PROJECTS, holder, "memory")
     else:
-        memory = follow(memory)
+        memory = follow(memory, old, new)
 
     temp, old_temp, scratch = "", unescape(old.temp), unescape(old.scratch)
     if old_temp:
         parent = next(locations.temp_parents(env), None)
         if same_user and not parent and new.uid == old.uid:
-            temp = follow(old_temp)
+            temp = follow(old_temp, old, new)
         else:
-            parent = parent or (follow(dirname(old_temp)) if same_user else "/tmp")
+            parent = parent or (follow(dirname(old_temp), old, new) if same_user else "/tmp")
             temp = join(parent, locations.temp_name(new.uid))
         if work_moved:
             scratch = moved(scratch, join(old_temp, slug(old_work)), join(old_temp, slug(work)))
@@ -95,9 +87,3 @@ def session_paths(session: str, layout: Layout) -> list[str]:
     if layout.temp and scratch.startswith(f"{unescape(layout.temp)}/"):
         paths.append(scratch)
     return paths
-
-
-def resume_command(session: str, layout: Layout) -> tuple[list[str], dict[str, str]]:
-    config = unescape(layout.config)
-    is_default = config == join(unescape(layout.home) or "/", locations.CONFIG)
-    return ["claude", "--resume", session], {} if is_default else {_CONFIG_VARIABLE: config}

@@ -43,16 +43,17 @@ class RunningSessions:
         return frozenset(registration.session for registration in self._running.values())
 
     def owns(self, session: str, transcript: str, scratches: Collection[str]) -> bool:
-        if not self._shared(transcript):
+        if not self._container.shares(transcript):
             return True
-        return session not in self.ceded and (session in self._ran or not all(map(self._shared, scratches)))
+        return session not in self.ceded and (
+            session in self._ran or not all(map(self._container.shares, scratches))
+        )
 
     def take_changes(self) -> set[str]:
         changed, self._changed = self._changed, set()
         return changed
 
-    def refresh_processes(self) -> list[Process]:
-        found = self._fs.processes()
+    def refresh_processes(self, found: list[Process]) -> list[Process]:
         for process in found:
             named = processes.sessions_of(process.argv, process.env)
             self._changed |= named - self._ran
@@ -79,7 +80,7 @@ class RunningSessions:
             session: path
             for session, files in (transcripts.items() if ended else ())
             for path, stat in files.items()
-            if stat.changed_ns >= since and self._shared(path)
+            if stat.changed_ns >= since and self._container.shares(path)
         }
         if not (unregistered := recent.keys() - self._registered - self._ran):
             return
@@ -100,7 +101,7 @@ class RunningSessions:
         for path in gone:
             _, record = self._records.pop(path)
             # In a shared folder, another container's CLI with the same pid may have removed it.
-            if record and not self._shared(folder) and self._running.get(record.pid) == record:
+            if record and not self._container.shares(folder) and self._running.get(record.pid) == record:
                 self._changed.add(self._running.pop(record.pid).session)
         news = False
         for path, stat in list(paths.items())[:_MOST_RECORDS]:
@@ -112,7 +113,7 @@ class RunningSessions:
                 self._records[path] = (stat, record)
                 if record != before:
                     news = True
-                    self._register(record, self._shared(folder))
+                    self._register(record, self._container.shares(folder))
         return news or bool(gone)
 
     def _register(self, record: Registration, shared: bool) -> None:
@@ -128,7 +129,3 @@ class RunningSessions:
             self.ceded.discard(record.session)
         elif namespace and record.session in self.cwds and record.session not in self.running:
             self.ceded.add(record.session)
-
-    def _shared(self, path: str) -> bool:
-        mount = self._container.mount_of(path)
-        return bool(mount and mount.shared)

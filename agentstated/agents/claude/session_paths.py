@@ -4,7 +4,7 @@ import errno
 import math
 import posixpath
 from collections.abc import Collection, Iterable, Iterator
-from stat import S_ISDIR, S_ISLNK, S_ISREG
+from stat import S_ISLNK, S_ISREG
 
 from agentstated.agents.claude import locations, memory
 from agentstated.agents.claude.discovery import Location
@@ -14,7 +14,8 @@ from agentstated.agents.sessions import Root, SessionPaths, SessionRef
 from agentstated.archive.layout import Layout, escape, unescape
 from agentstated.archive.records import Kind
 from agentstated.fs.base import Stat
-from agentstated.fs.lines import whole_lines
+from agentstated.fs.lines import LogReader
+from agentstated.fs.resolver import Resolver
 from agentstated.git.checkout import Checkout
 from agentstated.paths import absolute, within
 from agentstated.redact.credential_files import credential
@@ -36,14 +37,12 @@ class PathFinder:
         # The directory that its CLI registered from, and the one that it works in.
         self._registered: str | None = None
         self._folder = ""
-        # By transcript: its inode, and how far it has been read.
-        self._read_to: dict[str, tuple[int, int]] = {}
+        self._logs, self._links = LogReader(self._fs), Resolver(self._fs)
         # By path, what a memory file imports or a symlink leads to.
         self._pointers: dict[str, tuple[Kind, list[str]]] = {}
         self._imports_read: dict[str, Stat] = {}
         # Answers that are dear through a shell, and seldom change.
         self._settings: dict[str, bytes] = {}
-        self._real_folders: dict[str, str] = {}
 
     def reference(self) -> SessionRef:
         conversation = self._facts.conversation()
@@ -69,14 +68,14 @@ class PathFinder:
                 self._folder = self._directories("")[1]
 
     def forget_settings(self) -> None:
-        self._settings, self._real_folders = {}, {}
+        self._settings, self._links = {}, Resolver(self._fs)
         self._revision += 1
 
     def read(self, path: str, kind: Kind, stat: Stat) -> None:
         if S_ISLNK(stat.mode):
             # Links deeper in a scratchpad are the agent's work, not the way to its state.
             if kind != "scratchpad" or posixpath.basename(path) in ("scratchpad", self._session):
-                self._point(path, kind, [self._resolve(path)], folders=True)
+                self._point(path, kind, [self._links.resolve(path)], folders=True)
         elif S_ISREG(stat.mode) and kind == "transcript" and path.endswith(".jsonl"):
             self._read_transcript(path, stat)
         elif S_ISREG(stat.mode) and kind == "memory" and self._imports_read.get(path) != stat:
@@ -95,7 +94,7 @@ class PathFinder:
 
     def _point(self, path: str, kind: Kind, targets: list[str], *, folders: bool = False) -> None:
         room = self._room(path)
-        kept = [target for target in targets[:room] if folders or not self._is_folder(target)]
+        kept = [target for target in targets[:room] if folders or not self._links.is_folder(target)]
         if kept != self._pointers.pop(path, (kind, []))[1]:
             self._revision += 1
         if kept:
@@ -104,17 +103,10 @@ class PathFinder:
             raise OSError(errno.E2BIG, _TOO_MANY, path)
 
     def _read_transcript(self, path: str, stat: Stat) -> None:
-        inode, offset = self._read_to.get(path, (0, 0))
-        if (inode, offset) == (stat.inode, stat.size):
-            return
-        with self._fs.open(path) as file:
-            if inode != file.stat.inode or offset > file.stat.size:
-                offset = 0
-            is_main = path == self.location.transcript
-            for start, lines, end in whole_lines(file, offset):
-                if self._facts.learn(lines, start if is_main else None):
-                    self._revision += 1
-                self._read_to[path] = file.stat.inode, end
+        is_main = path == self.location.transcript
+        for start, lines in self._logs.added(path, stat):
+            if self._facts.learn(lines, start if is_main else None):
+                self._revision += 1
 
     def scratchpads(self) -> Iterator[str]:
         """The temp folders that the transcript names."""
@@ -131,7 +123,7 @@ class PathFinder:
         facts, (config, project) = self._facts, self.location.project
         work, current = self._directories(unescape(earlier.work) if earlier else "")
         scratch = self._scratch(current, earlier)
-        auto_memory = [self._resolve(folder) for folder in self._auto_memory(work, settings_given)]
+        auto_memory = [self._links.resolve(folder) for folder in self._auto_memory(work, settings_given)]
         layout = Layout(
             project=escape(project),
             memory=escape(auto_memory[0]),
@@ -156,33 +148,33 @@ class PathFinder:
         remembered = {path: Root("memory", path) for path in auto_memory}
         for path in (*locations.memory_paths(config.path, work), f"{project}/memory"):
             # Under the working directory, the symlinks on the way are stored too.
-            real = self._real(path)
+            real = self._links.real(path)
             remembered[real] = Root("memory", path if within(path, config.path) else real)
         for kind, targets in self._pointers.values():
             for target in targets:
                 if self._may_follow(target, kind, work, private) and target not in own:
                     (remembered if kind == "memory" else own).setdefault(target, Root(kind, target))
 
-        backups = self._real(f"{config.path}/{locations.BACKUPS}/{self._session}")
+        backups = self._links.real(f"{config.path}/{locations.BACKUPS}/{self._session}")
         copies = {f"{backups}/{name}": credential(f"/{path}") for name, path in facts.backups.items()}
-        written = frozenset(map(self._real, facts.named))
-        real_config = self._resolve(config.path)
+        written = frozenset(map(self._links.real, facts.named))
+        real_config = self._links.resolve(config.path)
         return SessionPaths(
             layout,
             layout.stored(main),
             own,
             remembered,
-            tuple(dict.fromkeys(filter(None, (work, current, *map(self._resolve, facts.cwds))))),
-            tuple(map(self._resolve, facts.added)),
+            tuple(dict.fromkeys(filter(None, (work, current, *map(self._links.resolve, facts.cwds))))),
+            tuple(map(self._links.resolve, facts.added)),
             written,
-            frozenset(path for path, reason in copies.items() if reason)
+            withheld=frozenset(path for path, reason in copies.items() if reason)
             | {path for path in written if locations.may_hold_secrets(path, real_config)},
-            frozenset({backups}),
-            frozenset(copies),
+            quarantined=frozenset({backups}),
+            cleared=frozenset(copies),
         )
 
     def _roots(self, kind: Kind, paths: Iterable[str], swept_after: float = math.inf) -> dict[str, Root]:
-        return {self._real(path): Root(kind, path, swept_after) for path in paths}
+        return {self._links.real(path): Root(kind, path, swept_after) for path in paths}
 
     def _transcript_paths(self, earlier: Layout | None) -> Iterator[str]:
         (config, project), others = self.location.project, self.location.others
@@ -208,13 +200,13 @@ class PathFinder:
         known = list(filter(None, (self._registered, earlier)))
         guesses = [*known, default, posixpath.basename(project).replace("-", "/")]
         current = locations.working_directory(project, facts, guesses, "" if default == "/" else default)
-        if current and not self._is_folder(current):
+        if current and not self._links.is_folder(current):
             # It was resumed from another directory, and the CLI kept the transcript where it found it.
-            current = next(filter(self._is_folder, (*known, *facts.cwds)), current)
+            current = next(filter(self._links.is_folder, (*known, *facts.cwds)), current)
         first = current
         if current == facts.relocated:
-            first = next(filter(self._is_folder, filter(None, (earlier, *facts.cwds[:1]))), current)
-        return self._resolve(first), self._resolve(current)
+            first = next(filter(self._links.is_folder, filter(None, (earlier, *facts.cwds[:1]))), current)
+        return self._links.resolve(first), self._links.resolve(current)
 
     def _auto_memory(self, work: str, given: Collection[str]) -> list[str]:
         """The folder in force, and then those that settings of lower precedence name."""
@@ -242,25 +234,6 @@ class PathFinder:
             return unescape(earlier.scratch)
         # A folder's environment is our own, and says nothing of its agent's.
         parent = next(locations.temp_parents({} if self._container.is_folder else config.env), "/tmp")
-        return posixpath.join(self._resolve(parent), locations.temp_name(self.stat.uid), name, self._session)
-
-    def _real(self, path: str) -> str:
-        """With the symlinks in its parents followed."""
-        folder, name = posixpath.split(path)
-        if folder not in self._real_folders:
-            self._real_folders[folder] = self._resolve(folder)
-        return posixpath.join(self._real_folders[folder], name)
-
-    def _resolve(self, path: str) -> str:
-        try:
-            return path and self._fs.resolve(path)
-        except OSError:
-            # Capture meets the same error when it looks there, and reports it.
-            return path
-
-    def _is_folder(self, path: str) -> bool:
-        try:
-            stat = self._fs.stat(self._fs.resolve(path))
-        except OSError:
-            return False
-        return bool(stat and S_ISDIR(stat.mode))
+        return posixpath.join(
+            self._links.resolve(parent), locations.temp_name(self.stat.uid), name, self._session
+        )

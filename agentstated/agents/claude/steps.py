@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import msgspec
 from msgspec import Struct
 
-from agentstated.agents.claude.decoding import decode
+from agentstated.agents.decoding import decode
 from agentstated.agents.steps import Step
 
 
@@ -55,7 +55,7 @@ def steps(line: bytes) -> Iterator[Step]:
         elif block.type == "tool_result" and isinstance(block.tool_use_id, str):
             found = True
             result = decode(_RESULT, entry.tool_use_result) if b'"agentId"' in line else None
-            started = f"agent-{result.agent_id}.jsonl" if result and result.agent_id else ""
+            started = str(result.agent_id) if result and result.agent_id else ""
             yield Step("result", time, block.tool_use_id, subagent=started)
     if not found:
         yield Step("prompt" if entry.type == "user" else "reply", time)

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from agentstated.agents.claude.decoding import decode, well_formed
+from agentstated.agents.decoding import decode, well_formed
 
 
 class _Entry(msgspec.Struct):

@@ -181,8 +181,10 @@ class ArchiveFilesystem(Filesystem):
         self._archive.remove(path, is_folder=stat.S_ISDIR(found.mode))
         self._stats[path] = None
 
-    def search(self, name: str) -> list[str]:
-        named = [path for path in self._changed() if path.endswith(f"/{name}") and worth_searching(path)]
+    def search(self, *names: str) -> list[str]:
+        named = [
+            path for path in self._changed() if path.rpartition("/")[2] in names and worth_searching(path)
+        ]
         return [
             path for path in named[:MAX_CHANGED_ENTRIES] if (s := self.stat(path)) and stat.S_ISDIR(s.mode)
         ]

@@ -160,12 +160,13 @@ class ExecFilesystem(ArchiveFilesystem):
         self._stats[path] = None
         return None
 
-    def search(self, name: str) -> list[str]:
-        found = set(super().search(name))
+    def search(self, *names: str) -> list[str]:
+        found = set(super().search(*names))
+        named = [word for name in names for word in ("-o", "-name", name)][1:]
         for mount in self._container.mounts:
             depth = str(BIND_DEPTH if mount.type == "bind" else MAX_DEPTH)
             skip = ["(", "-name", "node_modules", "-o", "-name", ".git", ")", "-prune", "-o"]
-            test = ["-type", "d", "-name", name, "-exec", "stat", "-c", FORMAT, "{}", "+"]
+            test = ["-type", "d", "(", *named, ")", "-exec", "stat", "-c", FORMAT, "{}", "+"]
             if answer := self._run(["find", mount.path, "-xdev", "-maxdepth", depth, *skip, *test]):
                 since = self._container.created_ns
                 records = _records(answer.output).items()

@@ -37,6 +37,9 @@ class ContainerFilesystem(LocalFilesystem):
     def processes(self) -> list[Process]:
         return self._table.processes(self._group, self._owners)
 
+    def open_files(self, program: str) -> Collection[str]:
+        return self._table.open_files(self._group, program)
+
     def pid_namespace(self) -> int | None:
         return self._namespace
 

@@ -18,6 +18,7 @@ YOUNG_TICKS = 4
 # However many threads wait for containers to start, /proc is read no more often than this.
 FRESH = 0.005
 MAX_PROCESSES = 1024
+MAX_DESCRIPTORS = 1024
 MAX_READ = 256 << 10
 MAX_TOTAL = 16 << 20
 # Podman puts conmon in a cgroup that is named after the container too.
@@ -103,6 +104,17 @@ class ProcessTable:
                     total += sum(map(len, (*process.argv, *process.env, *process.env.values())))
             if total > MAX_TOTAL:
                 break
+        return found
+
+    def open_files(self, group: str, program: str) -> set[str]:
+        found = set()
+        for pid in self.pids(group)[:MAX_PROCESSES]:
+            # A process may end, or close a file, at any moment.
+            with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+                if _read(f"/proc/{pid}/comm").startswith(program):
+                    for fd in os.listdir(f"/proc/{pid}/fd")[:MAX_DESCRIPTORS]:
+                        with suppress(FileNotFoundError):
+                            found.add(os.readlink(f"/proc/{pid}/fd/{fd}"))
         return found
 
     def members(self, container: str) -> list[int]:

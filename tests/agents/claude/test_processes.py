@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from agentstated.agents.claude.processes import Registration, registration, sessions_of, settings_env, tokens
+from agentstated.agents.claude.processes import Registration, registration, sessions_of, settings_env
+from agentstated.agents.decoding import login_tokens
 
 ID = "11111111-2222-4333-8444-555555555555"
 FORK = "99999999-2222-4333-8444-555555555555"
@@ -42,8 +43,8 @@ def test_a_tool_shows_its_session_in_its_environment():
 
 def test_tokens_are_the_secret_fields():
     data = b'{"login": {"accessToken": "abcdefgh1", "subscriptionType": "enterprise", "expiresAt": 1}}'
-    assert tokens(data) == {"login.accessToken": "abcdefgh1"}
-    assert tokens(data[:-3]) == tokens(b"[]") == {}
+    assert login_tokens(data) == {"login.accessToken": "abcdefgh1"}
+    assert login_tokens(data[:-3]) == login_tokens(b"[]") == {}
 
 
 def test_settings_env():

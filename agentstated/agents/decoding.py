@@ -1,7 +1,8 @@
-"""Reads the JSON that Claude Code writes, which may be torn, damaged or hostile."""
+"""Reads the JSON that an agent writes, which may be torn, damaged or hostile."""
 
 import codecs
 import re
+from datetime import datetime
 from typing import TypeVar
 
 import msgspec
@@ -11,6 +12,8 @@ T = TypeVar("T")
 # JavaScript writes half a surrogate pair when it cuts a string short, and msgspec refuses that.
 # Escaped backslashes and whole pairs are matched too, so that they are stepped over.
 _ESCAPE = re.compile(rb"(?i)\\(?:\\|ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(ud[89a-f][0-9a-f]{2}))")
+_SECRET_KEY = re.compile(r"(?i)(?:token|secret|key|password)$")
+_SHORTEST_TOKEN = 8
 
 
 def well_formed(data: bytes) -> bytes:
@@ -40,3 +43,36 @@ _OBJECT = msgspec.json.Decoder(dict[str, object])
 def json_object(data: bytes | msgspec.Raw) -> dict[str, object]:
     """The JSON object in `data`; empty if there is none."""
     return decode(_OBJECT, data) or {}
+
+
+def login_tokens(credentials_json: bytes) -> dict[str, str]:
+    """The secrets in a file of credentials, by dotted name, such as `claudeAiOauth.accessToken`."""
+    found = {}
+    pending = [("", json_object(credentials_json))]
+    while pending:
+        prefix, record = pending.pop()
+        for key, value in record.items():
+            if isinstance(value, dict):
+                pending.append((f"{prefix}{key}."[-200:], value))
+            elif isinstance(value, str) and len(value) >= _SHORTEST_TOKEN and _SECRET_KEY.search(key):
+                found[prefix + key] = value
+    return found
+
+
+def field_of(value: object, *keys: str) -> object:
+    """What lies at these keys of nested objects, or None."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def items_of(value: object) -> list[object]:
+    return value if isinstance(value, list) else []
+
+
+def seconds(timestamp: object) -> float:
+    """An ISO time in seconds since 1970, or zero."""
+    try:
+        return max(datetime.fromisoformat(str(timestamp)).timestamp(), 0)
+    except (ValueError, OverflowError):
+        return 0

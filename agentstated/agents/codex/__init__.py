@@ -1,0 +1,1 @@
+"""All that knows OpenAI's Codex CLI."""
