@@ -32,12 +32,12 @@ GNU_PROGRAMS = """
 GLIBC_PARTS = ("libm.so.6", "libdl.so.2", "librt.so.1", "libpthread.so.0")
 
 
-class _Layer:
+class Layer:
     def __init__(self, tar):
         self._tar = tar
         self._seen = {"/"}
 
-    def add(self, path, kind=tarfile.REGTYPE, data=b"", mode=0o755, owner=0, target=""):
+    def add(self, path, kind=tarfile.REGTYPE, data=b"", mode=0o755, owner=0, target="", mtime=1_700_000_000):
         if path in self._seen:
             return
         self.add(str(PurePosixPath(path).parent), tarfile.DIRTYPE)
@@ -45,7 +45,7 @@ class _Layer:
         entry = tarfile.TarInfo(path[1:])
         entry.type, entry.size, entry.mode, entry.linkname = kind, len(data), mode, target
         entry.uid = entry.gid = owner
-        entry.mtime = 1_700_000_000
+        entry.mtime = mtime
         self._tar.addfile(entry, io.BytesIO(data))
 
     def copy(self, source, path):
@@ -105,6 +105,11 @@ def _bare(layer):
 RECIPES = {"busybox": _busybox, "gnu": _gnu, "bare": _bare}
 
 
+def fill(layer, kind):
+    _skeleton(layer)
+    RECIPES[kind](layer)
+
+
 def shell_of(tag):
     return [ODD_BUSYBOX, "sh"] if "-bare:" in tag else ["sh"]
 
@@ -125,9 +130,7 @@ def image(kind, host=None):
         if docker("image", "inspect", tag, host=host, check=False).returncode:
             packed = io.BytesIO()
             with tarfile.open(fileobj=packed, mode="w") as tar:
-                layer = _Layer(tar)
-                _skeleton(layer)
-                RECIPES[kind](layer)
+                fill(Layer(tar), kind)
             command = ", ".join(f'"{word}"' for word in (*shell_of(tag), "-c", IDLE))
             changes = ("USER agent", f"WORKDIR {WORKDIR}", "ENV PATH=/usr/local/bin:/bin", f"CMD [{command}]")
             flags = (f"--change={change}" for change in changes)

@@ -11,9 +11,9 @@ KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 DEFAULT_CACHE = Path(__file__).parents[2] / ".tools/engines"
 
 
-def unpacked():
-    """The root of the tree for the suite in RIG_SUITE. The first call on a machine downloads it."""
-    suite = os.environ.get("RIG_SUITE", "trixie")
+def unpacked(suite=None):
+    """The tree for a suite, by default that in RIG_SUITE. The first call on a machine downloads it."""
+    suite = suite or os.environ.get("RIG_SUITE", "trixie")
     cache = Path(os.environ.get("RIG_CACHE", DEFAULT_CACHE)).resolve()
     cache.mkdir(parents=True, exist_ok=True)
     tree = cache / suite

@@ -66,11 +66,12 @@ class Server:
 
     ready_path = "/"
 
-    def __init__(self, folder):
-        self.folder = Path(folder)
+    def __init__(self, folder, address="127.0.0.1"):
+        """Only MinIO takes another `address`."""
+        self.folder, self.address = Path(folder), address
         self.folder.mkdir(parents=True, exist_ok=True)
         self.port = free_port()
-        self.endpoint = f"http://127.0.0.1:{self.port}"
+        self.endpoint = f"http://{address}:{self.port}"
         self._process = Background(
             self.command(), self.folder / "log", env=os.environ | self.environment(), cwd=self.folder
         )
@@ -117,7 +118,14 @@ class Minio(Server):
     ready_path = "/minio/health/cluster"
 
     def command(self):
-        return ["minio", "server", "--quiet", "--address", f"127.0.0.1:{self.port}", self.folder / "data"]
+        return [
+            "minio",
+            "server",
+            "--quiet",
+            "--address",
+            f"{self.address}:{self.port}",
+            self.folder / "data",
+        ]
 
     def environment(self):
         return {
