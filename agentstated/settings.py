@@ -113,6 +113,7 @@ class Settings(Section, frozen=True, kw_only=True):
     store: str
     state_dir: str
     access: AccessMode = "auto"
+    nri_socket: str | None = None
     opt_in: bool = False
     only_label: str | None = None
     host_id: str | None = None

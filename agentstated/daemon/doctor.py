@@ -83,6 +83,9 @@ def of_host(settings: Settings) -> Iterator[Check]:
     else:
         followed = {container.id: container for container in report.containers}
         yield _daemon(report, settings)
+    if settings.nri_socket:
+        # Only the daemon registers with NRI, and its own check has told how that went.
+        return
     try:
         yield from _engine(settings, followed)
     except Error as error:

@@ -27,7 +27,7 @@ from agentstated.errors import Error, Exit, RefusedError, StoreError, TenantErro
 from agentstated.jobs.requests import Answer, Flush, Settle, Sync
 from agentstated.logs import log
 from agentstated.runtimes.base import Reach
-from agentstated.runtimes.factory import open_runtime
+from agentstated.runtimes.factory import open_daemon_runtime
 from agentstated.settings import Settings
 from agentstated.spool.destination import Destination, Destinations
 from agentstated.state import directory
@@ -73,9 +73,7 @@ class Service:
         gc.freeze()
         with Destinations(self._settings) as self._destinations:
             self._maintenance = {each: Maintenance(each) for each in self._destinations}
-            connect = partial(
-                open_runtime, self._destinations.host, is_agent_process, self._settings.state_dir
-            )
+            connect = partial(open_daemon_runtime, self._settings, self._destinations.host, is_agent_process)
             runtime = None if self._wait_for_engine else connect()
             # Among tenants, a store that refuses is a problem in `status`, and holds up no other.
             for maintenance in () if self._settings.tenants else self._maintenance.values():

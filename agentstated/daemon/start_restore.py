@@ -290,7 +290,7 @@ class StartRestorer:
 
     def _may_freeze(self, event: Event) -> bool:
         """By all of its labels, which is all that an event has."""
-        asks = on_start.reference_in(event.labels) or on_start.label_problems(event.labels, self._settings)
+        asks = labels.restore_reference(event.labels) or on_start.label_problems(event.labels, self._settings)
         return bool(asks) and labels.RUNNER not in event.labels
 
     def _request(self, container: Container) -> Request | None:

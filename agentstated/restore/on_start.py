@@ -94,12 +94,6 @@ class Restored(NamedTuple):
     notes: list[str]
 
 
-def reference_in(given: Mapping[str, str]) -> str | None:
-    reference = given.get(labels.RESTORE, "").strip()
-    # "0" switches other labels off, but here it is the start of an id.
-    return reference if reference == "0" or (reference and not labels.is_off(reference)) else None
-
-
 def label_problems(given: Mapping[str, str], settings: Settings) -> list[str]:
     problems = labels.misspelt(given.keys() - {(settings.only_label or "").partition("=")[0]})
     problems += labels.tag_problems(given)
@@ -113,8 +107,8 @@ def wanted(container: Container, settings: Settings) -> Request | None:
     """None if there is nothing to restore and nothing to say."""
     own, workspace = container.labels, container.workspace
     request = Request(None, workspace.name, workspace.former, notes=tuple(label_problems(own, settings)))
-    if reference := reference_in(own):
-        if not (reference == "latest" or workspace.origin in ("label", "gitlab")):
+    if reference := labels.restore_reference(own):
+        if not (reference == "latest" or workspace.origin in ("label", "gitlab", "pod")):
             request = replace(request, workspace=None, former=())
         branch, at, before = (own.get(name, "").strip() or None for name in labels.RESTORE_CHOICES)
         return replace(request, reference=reference, branch=branch, at=at, before=before)

@@ -31,7 +31,7 @@ class Mount:
 @dataclass(frozen=True)
 class Workspace:
     name: str
-    origin: Literal["label", "gitlab", "devpod", "devcontainer", "compose", "name", "folder"]
+    origin: Literal["label", "gitlab", "devpod", "devcontainer", "compose", "name", "folder", "pod"]
     # Its container is a devcontainer, whatever gave the name.
     is_devcontainer: bool = False
     # Names under which earlier versions may have stored its sessions.

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from agentstated.errors import EngineError
 from agentstated.runtimes.base import IsAgent, Runtime
+from agentstated.settings import Settings
 
 
 def open_runtime(host_id: str, is_agent: IsAgent | None = None, state_dir: str | None = None) -> Runtime:
@@ -12,6 +13,15 @@ def open_runtime(host_id: str, is_agent: IsAgent | None = None, state_dir: str |
     from agentstated.runtimes.docker.runtime import DockerRuntime
 
     return DockerRuntime(host_id, is_agent, state_dir)
+
+
+def open_daemon_runtime(settings: Settings, host_id: str, is_agent: IsAgent) -> Runtime:
+    """Only the daemon can use NRI, which answers no questions and tells of containers as they start."""
+    if not settings.nri_socket:
+        return open_runtime(host_id, is_agent, settings.state_dir)
+    from agentstated.runtimes.nri.runtime import NriRuntime
+
+    return NriRuntime(settings.nri_socket, settings)
 
 
 def join_rootless_engine() -> None:

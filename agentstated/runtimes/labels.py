@@ -50,6 +50,12 @@ def _is_tag(name: str) -> bool:
     return name.startswith(TAG) and name != TAG
 
 
+def restore_reference(given: Mapping[str, str]) -> str | None:
+    reference = given.get(RESTORE, "").strip()
+    # "0" switches other labels off, but here it is the start of an id.
+    return reference if reference == "0" or (reference and not is_off(reference)) else None
+
+
 def misspelt(names: Iterable[str]) -> list[str]:
     """A line for each label that was meant for agentstated, but is none that it knows."""
     lines = []

@@ -126,7 +126,7 @@ class Cluster:
         try:
             with self._opener.open(request, timeout=60) as answer:
                 text = answer.read().decode(errors="replace")
-                return json.loads(text) if "json" in answer.headers["Content-Type"] else text
+                return json.loads(text) if answer.headers.get_content_subtype() == "json" else text
         except urllib.error.HTTPError as error:
             assert error.code == 404, f"{method} {path} gave {error.code}: {error.read()}"
             return None

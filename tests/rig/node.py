@@ -1,4 +1,4 @@
-"""A Kubernetes node with its control plane, in namespaces of its own. `cluster.Cluster` runs this as a program.
+"""A Kubernetes node with its control plane, in namespaces of its own. `Cluster` runs this as a program.
 
 It takes everything away when its standard input closes, so nothing is left even if the tests are killed.
 The kubelet needs cgroup controllers, which this gets from a machine that mounts them as cgroup v1.
@@ -160,7 +160,8 @@ def _services():
             --etcd-servers=http://127.0.0.1:2379 --watch-cache=false
             --advertise-address={ADDRESS} --secure-port=443 --service-cluster-ip-range={SERVICE_ADDRESS}/24
             --tls-cert-file=cert --tls-private-key-file=key --token-auth-file=tokens --authorization-mode=RBAC
-            --service-account-issuer=rig --service-account-key-file=cert --service-account-signing-key-file=key
+            --service-account-issuer=rig --service-account-key-file=cert
+            --service-account-signing-key-file=key
             --kubelet-preferred-address-types=InternalIP
         """,
         "kube-controller-manager": f"{client} --root-ca-file=cert --flex-volume-plugin-dir=/run/plugins",

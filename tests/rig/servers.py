@@ -102,6 +102,9 @@ class Server:
             aws_secret_access_key=SECRET_KEY,
         )
 
+    def signal(self, number):
+        self._process.signal(number)
+
     def bucket(self, **options):
         name = f"test-{secrets.token_hex(6)}"
         self.client.create_bucket(Bucket=name, **options)

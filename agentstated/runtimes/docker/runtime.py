@@ -30,13 +30,11 @@ from agentstated.runtimes.launcher import Launcher
 from agentstated.runtimes.procfs import early_attach, user_namespace
 from agentstated.runtimes.procfs.access import DirectAccess
 from agentstated.runtimes.procfs.exit_delay import OutputStreams, PoststopHook
-from agentstated.runtimes.procfs.pinned_process import PinnedProcess, UnreachableError
+from agentstated.runtimes.procfs.pinned_process import SANDBOXES, PinnedProcess, UnreachableError
 from agentstated.runtimes.procfs.process_table import ProcessTable, conmon_options
 from agentstated.runtimes.workspace import own_labels, workspace_of
 from agentstated.settings import AccessMode
 
-# Under these, the pid on the host is a sandbox's, and its root is not the container's.
-SANDBOXES = re.compile("runsc|gvisor|kata|firecracker|krun")
 # How long an engine may go on calling a container running after its last process has gone.
 EXIT_LAG = 3.0
 # A container that was made to read an image, and is this many seconds old, was left by a crash.

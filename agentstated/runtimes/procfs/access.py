@@ -70,7 +70,7 @@ class DirectAccess(WatchedAccess):
         first: PinnedProcess,
         table: ProcessTable,
         is_removed: Callable[[], bool],
-        fetch_image: Callable[[], FetchedImage],
+        fetch_image: Callable[[], FetchedImage] | None,
     ) -> None:
         """Takes over `first`. The two functions ask the engine, where /proc has no answer."""
         self.container = container
@@ -87,7 +87,8 @@ class DirectAccess(WatchedAccess):
             super().__init__(first.pidfd, stack)
         self.reason = "its files can be reached through /proc"
         if not first.mount.has_layers(container.layers):
-            self.reason += "; its image's layers cannot, so the engine is asked for them, which is slower"
+            instead = "the engine is asked for them, which is slower" if fetch_image else "it has no base"
+            self.reason += f"; its image's layers cannot, so {instead}"
         self.exposure = None
         if container.auto_remove and not self._hold.possible and loses_files_on_removal(container):
             advice = first.exit_delay.advice if first.exit_delay else "drop --rm"
@@ -112,11 +113,11 @@ class DirectAccess(WatchedAccess):
         with self._lock:
             return not self._closed and self._hold.active and self._first.ended
 
-    def image(self) -> Filesystem:
+    def image(self) -> Filesystem | None:
         if self._image is None:
             if layers := self._first.mount.image(self._first.owners, self.container.layers):
                 self._image = self._resources.enter_context(closing(layers))
-            else:
+            elif self._fetch_image:
                 self._image = self._fetched = self._resources.enter_context(closing(self._fetch_image()))
         return self._image
 

@@ -130,25 +130,24 @@ class PoststopHook:
         return [lock]
 
 
-class _Holder:
-    """Our end of the one `holder` process. That starts when it is first needed, and again if it has died."""
+class ScriptProcess:
+    """Our end of the `holder` or the `tracer`. It starts when first needed, and again if it has died."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
+    def __init__(self, script: str, argument: str) -> None:
+        self._command = [sys.executable, "-I", "-S", script, argument]
+        self._lock = threading.RLock()
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
-    def send(self, fds: list[int]) -> None:
+    def start(self) -> socket.socket:
         with self._lock:
             if self._running and self._running[0].poll() is not None:
-                self._running[1].close()
-                self._running = None
+                self.close()
             if self._running is None:
                 ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-                command = [sys.executable, "-I", "-S", holder.__file__, str(MAX_HOLD)]
                 with theirs:
                     # In a session of its own, a terminal's Ctrl-Z does not stop it with us.
                     process = subprocess.Popen(
-                        command,
+                        self._command,
                         stdin=theirs.fileno(),
                         stdout=DEVNULL,
                         stderr=DEVNULL,
@@ -156,10 +155,21 @@ class _Holder:
                         start_new_session=True,
                     )
                 self._running = process, ours
-            socket.send_fds(self._running[1], [b"."], fds)
+            return self._running[1]
+
+    def send(self, fds: list[int], message: bytes = b".") -> None:
+        with self._lock:
+            socket.send_fds(self.start(), [message], fds)
+
+    def close(self) -> None:
+        """It exits as its socket closes."""
+        with self._lock:
+            if self._running:
+                self._running[1].close()
+                self._running = None
 
 
-_holder = _Holder()
+_holder = ScriptProcess(holder.__file__, str(MAX_HOLD))
 
 
 class Hold:

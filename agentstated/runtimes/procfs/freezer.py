@@ -14,7 +14,7 @@ from typing import IO, Protocol
 
 from agentstated.errors import Error
 from agentstated.runtimes.procfs import exec_trap, stderr
-from agentstated.runtimes.procfs.process_table import groups_of
+from agentstated.runtimes.procfs.process_table import is_in_container
 
 # A record has one entry a line: the pid of a process that was stopped, or one of these.
 _THROUGH_API = "api"
@@ -116,10 +116,7 @@ class Freeze:
 
     def holds(self, pid: int) -> bool:
         """Whether the process is the container's."""
-        try:
-            return any(group.endswith(self.container) for group in groups_of(f"/proc/{pid}/cgroup"))
-        except OSError:
-            return False
+        return is_in_container(pid, self.container)
 
     def _signal(self, pid: int, number: int) -> bool:
         try:

@@ -1,6 +1,7 @@
 """All that direct access has to open while a container's first process is alive."""
 
 import os
+import re
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from typing import Any
@@ -11,6 +12,9 @@ from agentstated.runtimes.procfs.exit_delay import Hold, readable
 from agentstated.runtimes.procfs.process_table import groups_of
 from agentstated.runtimes.procfs.root_mount import RootMount
 from agentstated.runtimes.procfs.user_namespace import CAP_DAC_OVERRIDE, has_capability
+
+# Under these, the pid on the host is a sandbox's, and its root is not the container's.
+SANDBOXES = re.compile("runsc|gvisor|kata|firecracker|krun")
 
 
 class UnreachableError(Exception):
@@ -24,8 +28,11 @@ class UnreachableError(Exception):
 class PinnedProcess:
     """It asks the engine nothing, so it can be taken while the engine is busy starting the container."""
 
-    def __init__(self, container: str, pid: int, exit_delay: ExitDelay | None) -> None:
-        self.pid, self.exit_delay = pid, exit_delay
+    def __init__(
+        self, container: str, pid: int, exit_delay: ExitDelay | None, *, needs_layer_marks: bool = True
+    ) -> None:
+        """The last is `RootMount`'s."""
+        self.pid, self.exit_delay, self._needs_layer_marks = pid, exit_delay, needs_layer_marks
         with ExitStack() as stack:
             try:
                 self._open(container, stack)
@@ -59,7 +66,7 @@ class PinnedProcess:
         os.close(os.open(".", os.O_RDONLY, dir_fd=self.root))
         self.hold = Hold(self.pidfd, self.exit_delay.handles(container, pid) if self.exit_delay else [])
         stack.callback(self.hold.drop)
-        self.mount = RootMount(pid, self.root)
+        self.mount = RootMount(pid, self.root, needs_layer_marks=self._needs_layer_marks)
         stack.callback(self.mount.close)
         # Alive now means that the pid was not reused in between, and that the hold came in time.
         if self.ended:

@@ -56,6 +56,13 @@ def groups_of(path: str, folder: int | None = None) -> list[str]:
     return []
 
 
+def is_in_container(pid: int, container: str) -> bool:
+    try:
+        return any(group.endswith(container) for group in groups_of(f"/proc/{pid}/cgroup"))
+    except OSError:
+        return False
+
+
 def _describe(pid: str, group: str, owners: Owners | None) -> Process | None:
     # Through one handle, so that a reused pid cannot mix a stranger's details in.
     folder = os.open(f"/proc/{pid}", os.O_PATH)

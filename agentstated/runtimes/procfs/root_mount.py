@@ -30,8 +30,13 @@ class _Entry(NamedTuple):
 
 
 class RootMount:
-    def __init__(self, pid: int, root: int) -> None:
-        """`root` is a handle on the container's root. It keeps the device number from being reused."""
+    def __init__(self, pid: int, root: int, *, needs_layer_marks: bool = True) -> None:
+        """`root` is a handle on the container's root. It keeps the device number from being reused.
+
+        Where the engine cannot be asked for the image, layers whose marks are hidden are better than none:
+        at worst, a file that the image itself has deleted is recorded as deleted.
+        """
+        self._needs_layer_marks = needs_layer_marks
         device = os.fstat(root).st_dev
         self._line = re.compile(rb"^\d+ \d+ %d:%d / .*" % (os.major(device), os.minor(device)), re.MULTILINE)
         self._lock = threading.Lock()
@@ -72,7 +77,7 @@ class RootMount:
         if "userxattr" in self._entry.options:
             return _lower_folders(self._entry), ["user.overlay."]
         # Otherwise trusted attributes are hidden, and an opaque folder would seem to hold deleted files.
-        if has_capability(CAP_SYS_ADMIN) and is_initial():
+        if not self._needs_layer_marks or (has_capability(CAP_SYS_ADMIN) and is_initial()):
             return _lower_folders(self._entry), ["trusted.overlay."]
         return [], []
 

@@ -1,0 +1,1 @@
+"""The containers of a Kubernetes node, through containerd's Node Resource Interface (NRI)."""
