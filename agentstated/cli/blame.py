@@ -13,6 +13,7 @@ import os
 import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 import msgspec
@@ -21,6 +22,7 @@ from agentstated.archive.parallel import ahead
 from agentstated.archive.session import UNREADABLE, Session
 from agentstated.archive.state import State
 from agentstated.cli import selection, terminal
+from agentstated.cli.tenants import EachStore
 from agentstated.errors import Exit, NotFoundError, UsageError
 from agentstated.review import files
 from agentstated.review.attribution import Author
@@ -82,10 +84,10 @@ def _across_sessions(path: str, workspace: str | None, settings: Settings) -> Bl
             continue
         workspaces.append(its_workspace)
         theirs = carried(found, result.lines, None).authors
-        # A restored fork holds what was there before its first call, and an older session knows who wrote it.
+        # A fork has no checkpoints of the calls that it inherited, so an older session may know better.
         pairs = zip(result.authors, theirs, strict=True)
-        result = Blame(result.lines, [a if a and (a.call or not (b and b.call)) else b for a, b in pairs])
-        if all(author and author.call for author in result.authors):
+        result = Blame(result.lines, [max(pair, key=_certainty) for pair in pairs])
+        if all(author and not author.doubt for author in result.authors):
             break
     if not (result and workspaces):
         raise NotFoundError(
@@ -94,14 +96,17 @@ def _across_sessions(path: str, workspace: str | None, settings: Settings) -> Bl
     return result
 
 
+def _certainty(author: Author | None) -> tuple[bool, ...]:
+    return (bool(author.call), not author.doubt) if author else ()
+
+
 def _holders(
     path: str, workspace: str | None, settings: Settings
 ) -> Iterator[tuple[Session, State, str, str]]:
     """Newest first, with the file's stored path and the workspace."""
-    archive, names = open_archive(settings), _names(path)
+    names = _names(path)
 
-    def holder(session_id: str) -> tuple[Session, State, str, str] | None:
-        session = archive.session(session_id)
+    def holder(session: Session) -> tuple[Session, State, str, str] | None:
         try:
             state = session.state(session.at(None, None, workspace))
         except UNREADABLE as error:
@@ -114,8 +119,13 @@ def _holders(
         found = next(stored, None)
         return (session, state, found, state.header.provenance.workspace) if found else None
 
-    rows = Catalog(archive, settings).rows(workspace, limit=SESSIONS)
-    return filter(None, ahead(holder, [row.id for row in rows if not row.problem], 8))
+    def newest(own: Settings) -> list[tuple[float, Session]]:
+        archive = open_archive(own)
+        rows = Catalog(archive, own).rows(workspace, limit=SESSIONS)
+        return [(row.time, archive.session(row.id)) for row in rows if not row.problem]
+
+    dated = sorted(chain.from_iterable(EachStore(settings, newest)), key=lambda pair: -pair[0])
+    return filter(None, ahead(holder, [session for _, session in dated[:SESSIONS]], 8))
 
 
 def _names(path: str) -> list[str]:

@@ -18,7 +18,7 @@ _UNNARROWED = frozenset(
     {"daemon", "sidecar", "status", "doctor", "run", "sync", "wait", "copy", "keygen", "completion"}
 )
 # Unless a workspace or a session is named, these go through `EachStore`.
-_ACROSS = frozenset({"ls", "du", "prune", "verify", "grep", "usage"})
+_ACROSS = frozenset({"ls", "du", "prune", "verify", "grep", "usage", "blame"})
 # These never act on a session while a store that might have its namesake is silent.
 _DESTRUCTIVE = frozenset({"rm", "redact"})
 

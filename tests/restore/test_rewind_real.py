@@ -82,6 +82,7 @@ def test_a_rewind_to_each_call_is_exact_and_a_fork_resumes(cli, daemon, containe
     ids = [event["call"] for event in cli.json("log", session) if event["kind"] == "tool_call"]
     assert len(ids) == len(views) - 1
     assert_blame_names_each_call(cli, session, ids, views)
+    assert [e["text"] for e in cli.json("log", session) if e["kind"] == "prompt"] == ["WORK", "INNER"]
     fork = cli.ok("fork", session, "--before", ids[2]).strip()
 
     for call, view in reversed(list(zip(ids, views, strict=False))):
