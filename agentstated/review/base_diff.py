@@ -86,9 +86,18 @@ def against_base(
         try:
             if commit := _use_clone(session, state, clone, reader, before, after):
                 cloned.append(layout.stored(clone))
-                notes.append(f"{clone} is compared with commit {commit[:12]}, which was cloned")
+                notes.append(
+                    f"{clone} is compared with commit {commit[:12]}, which was cloned: the patch needs that clone in place"
+                )
         except (UnreadableError, OSError) as error:
             notes.append(f"{clone} is shown whole, since its repository cannot be read: {error}")
+
+    in_git = {*cloned, *(stored for stored, base in state.bases.items() if base.kind == "git")}
+    for stored, entry in before.files.items():
+        # Git records no bit of a mode but that one, and the umask decides the others.
+        now = after.files.get(stored)
+        if now and now.mode & 0o100 == entry.mode & 0o100 and not in_git.isdisjoint(parents(stored)):
+            before.files[stored] = replace(entry, mode=now.mode)
 
     unknown = {stored for stored, entry in after.files.items() if not entry.created}
     described = {path for stored in state.originals for path in (stored, *parents(stored))}
@@ -183,9 +192,6 @@ def _use_clone(session: Session, state: State, top: str, reader: _Before, before
             before.files[stored] = Entry("artifact", 0o777, 0, "link", target=escape(os.fsdecode(data)))
             continue
         entry = Entry("artifact", mode & 0o777, 0, size=len(data), pieces=((key, len(data)),) if data else ())
-        if (now := after.files.get(stored)) and now.type == "file" and now.mode & 0o100 == mode & 0o100:
-            # Git records no other bit of the mode.
-            entry = replace(entry, mode=now.mode)
         before.files[stored], reader.blobs[key], before.places[key] = entry, data, ("", 0, 0, 0)
     return commit
 

@@ -108,6 +108,7 @@ def test_git_applies_the_diff_against_the_base(shelf, archive, tmp_path, cloned)
         git(origin, *command)
     fill(tree, AFTER | {"out/ignored": b"x"} if cloned else AFTER)
     (tree / "run").chmod(0o755)
+    (tree / "same").chmod(0o664)
     git(tree, "add", "-A")
     git(tree, "commit", "-qm", "work")
     work = Worker(archive)
@@ -125,6 +126,7 @@ def test_git_applies_the_diff_against_the_base(shelf, archive, tmp_path, cloned)
     assert patch.code == 0 and b".git" not in patch.data and b"same" not in patch.data
     git(origin, "apply", "--index", input=patch.data)
     assert git(origin, "write-tree") == git(tree, "write-tree")
+    assert "same" not in shelf("diff", "s", "--base", "--stat").out
     assert [c["path"] for c in shelf.json("diff", "s", "--base", "--path", "gone")] == [f"{WORK}/gone/x"]
 
 
