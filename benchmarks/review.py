@@ -68,6 +68,7 @@ class Bench:
                 sys.exit(f"{name} gave a wrong answer")
         self.targets.add(name, statistics.median(run.seconds for run in found), "s", most=seconds)
         self.targets.add("  peak memory", max(run.mebibytes for run in found), "MiB", most=memory)
+        self.targets.add("  CPU time", statistics.median(run.cpu for run in found), "s")
         self.targets.add("  requests", len(self.wire.requests))
 
 

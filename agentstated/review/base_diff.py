@@ -87,7 +87,7 @@ def against_base(
             if commit := _use_clone(session, state, clone, reader, before, after):
                 cloned.append(layout.stored(clone))
                 notes.append(
-                    f"{clone} is compared with commit {commit[:12]}, which was cloned: the patch needs that clone in place"
+                    f"{clone} is compared with the cloned commit {commit[:12]}: apply the patch over that"
                 )
         except (UnreadableError, OSError) as error:
             notes.append(f"{clone} is shown whole, since its repository cannot be read: {error}")
