@@ -1,5 +1,6 @@
 """What is particular to the DaemonSet: whose sessions a pod gets, and that no pod depends on it."""
 
+import json
 import os
 import signal
 import uuid
@@ -8,6 +9,7 @@ from contextlib import suppress
 import pytest
 
 from tests.kubernetes.site import SYSTEM, TEAM, new_name
+from tests.rig.agents import Stored
 from tests.rig.cluster_images import AGENT_IMAGE
 from tests.rig.waiting import until
 
@@ -65,11 +67,35 @@ def test_only_the_first_container_is_restored_and_a_restart_loses_nothing(site):
 
 def test_a_session_moves_between_the_forms(site):
     session, workspace = str(uuid.uuid4()), new_name()
-    for form in ("daemonset", "sidecar", "daemonset"):
-        pod = site.start(site.template(form, f"{_speak(session)}; echo {form} >>log; cat log", workspace))
-        printed = pod.ended().log().split()
-    assert printed == ["daemonset", "sidecar", "daemonset"]
+    forms = ["daemonset", "sidecar", "daemonset"]
+    for form in forms:
+        script = f"cat /tmp/.agentstated-restored; {_speak(session)}; echo {form} >>log; cat log"
+        marker, *printed = site.start(site.template(form, script, workspace)).ended().log().splitlines()
+        assert json.loads(marker)["notes"] == []
+    assert printed == forms
     assert len(site.closed(session).session.branches) == 1
+
+
+@pytest.mark.parametrize("restarted", ["daemonset", pytest.param("containerd", marks=SOAK)])
+def test_a_running_pod_is_taken_up_again_after_a_restart(site, restarted):
+    session, daemon = str(uuid.uuid4()), site.daemon()
+    script = f"{_speak(session)}; trap 'echo 1 >last; exit' TERM; echo waiting; sleep 600 & wait"
+    pod = site.start(_bare(script, restore="latest"))
+    pod.printed("waiting")
+    until(lambda: Stored.find(site.cli, session))
+    if restarted == "daemonset":
+        daemon.delete()
+        daemon.gone()
+    else:
+        site.cluster.restart("containerd")
+        daemon.printed('"connected"', "agentstated")
+    until(lambda: site.daemon().metrics().get("agentstated_sessions") == 1)
+    pod.delete()
+    found = site.closed(session)
+    assert "last" in found and not found.summary.gaps and len(found.session.branches) == 1
+    assert pod.name not in "".join(
+        line for line in site.daemon().log("agentstated").split("\n") if "notice" in line
+    )
 
 
 def _signal(pids, number):

@@ -8,6 +8,7 @@ import json
 import os
 import secrets
 import shutil
+import signal
 import ssl
 import subprocess
 import sys
@@ -78,7 +79,7 @@ class Cluster:
         )
         stack.callback(supervisor.communicate)
         assert supervisor.stdout.readline(), "the node could not be set up; the cause is on stderr"
-        self.pid = _child_of(_child_of(supervisor.pid))
+        (self.pid,) = _children(*_children(supervisor.pid))
         outside = stack.enter_context(open("/proc/thread-self/ns/net"))  # noqa: SIM115
         with open(f"/proc/{self.pid}/ns/net") as inside:
             _join(inside)
@@ -141,13 +142,19 @@ class Cluster:
         assert done.returncode == 0, f"{command} gave {done.returncode}: {done.stdout}{done.stderr}"
         return done.stdout
 
+    def restart(self, service):
+        """End one of the node's own programs, such as containerd. The node starts it again."""
+        for loop in _children(self.pid):
+            if service in Path(f"/proc/{loop}/cmdline").read_text().split("\0")[4:5]:
+                os.kill(_children(loop)[0], signal.SIGTERM)
+
     def path(self, inside):
         """Where a path of the node can be reached from outside it."""
         return Path(f"/proc/{self.pid}/root{inside}")
 
 
-def _child_of(pid):
-    return int(Path(f"/proc/{pid}/task/{pid}/children").read_text())
+def _children(pid):
+    return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
 
 
 def _join(namespace):

@@ -11,7 +11,7 @@ from agentstated.runtimes.procfs.exit_delay import Hold, readable
 
 @pytest.mark.parametrize("ending", ["dropped", "expired", "orphaned"])
 def test_a_hold_outlasts_the_exit_but_not_its_limit_or_its_owner(monkeypatch, until, ending):
-    holder = exit_delay._Holder()
+    holder = exit_delay.ScriptProcess(exit_delay.holder.__file__, str(exit_delay.MAX_HOLD))
     monkeypatch.setattr(exit_delay, "_holder", holder)
     monkeypatch.setattr(exit_delay, "MAX_HOLD", 0.05 if ending == "expired" else 600)
     engine, stream = os.pipe()

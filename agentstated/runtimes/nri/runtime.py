@@ -111,9 +111,9 @@ class NriRuntime:
 
     def ended(self, container: str) -> Sequence[Event]:
         self._own_pods = {pod: own for pod, own in self._own_pods.items() if own != container}
-        if not (entry := self._entries.get(container)):
+        if not (entry := self._entries.get(container)) or entry.has_ended:
             return ()
-        entry.ended_at = entry.ended_at or time.monotonic()
+        entry.ended_at = time.monotonic()
         return [Event(container, EventKind.EXITED), Event(container, EventKind.REMOVED)]
 
     def _is_wanted(self, told: PodContainer) -> bool:
