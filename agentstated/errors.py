@@ -101,5 +101,11 @@ class DecryptionError(Error):
     exit_code = Exit.KEY
 
 
+class TimedOutError(Error):
+    """What was waited for has not happened yet. The exit code is that of `timeout`."""
+
+    exit_code = Exit.NOT_STORED
+
+
 class NoDaemonError(Error):
     exit_code = Exit.NO_DAEMON

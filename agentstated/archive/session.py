@@ -162,7 +162,9 @@ class Session:
             if not found:
                 raise RefusedError(f"session {self.id} belongs to another workspace than {workspace}")
         if name is None:
-            return min(found, key=lambda branch: branch.demotion)
+            # A workspace's own head comes before one that another workspace has carried on from it.
+            own = None if workspace is None else names.workspace_key(workspace)
+            return min(found, key=lambda branch: (branch.demotion, own not in (None, branch.workspaces[0])))
         writers = {writer for branch in found for writer in branch.writers if writer.startswith(name)}
         if len(writers) != 1:
             known = ", ".join(branch.name for branch in found)

@@ -170,12 +170,20 @@ class Checkpointer:
         return not unchanged
 
     def commit(
-        self, layout: Layout, summary: Summary, lagging: Sequence[str] = (), *, close: bool = False
+        self,
+        layout: Layout,
+        summary: Summary,
+        lagging: Sequence[str] = (),
+        *,
+        close: bool = False,
+        always: bool = False,
     ) -> bool:
         """Write a checkpoint if anything differs, or to close an open writer. True if one was written."""
         state = self.state
         described = layout == state.layout and summary == self.writer.summary
-        differs = self.has_staged or (state.point and (not described or (state.lagging and not lagging)))
+        differs = (
+            always or self.has_staged or (state.point and (not described or (state.lagging and not lagging)))
+        )
         if not (
             differs or (close and self.is_ours and state.point and (not state.point.closed or self._bases))
         ):

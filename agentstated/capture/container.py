@@ -51,7 +51,7 @@ class ContainerCapture:
     ) -> None:
         """`deadline` gives the monotonic time by which to have read the end. It may move while we read."""
         self._context = ContainerContext(destination, access, options, clock)
-        self.store = destination.store.url
+        self.store, self.container = destination.store.url, access.container
         self._access, self._clock, self._options = access, clock, options
         self._deadline, self._progress = deadline, progress
         self._table = SessionTable(self._context, agents, options)
@@ -66,6 +66,8 @@ class ContainerCapture:
         self._status = CaptureStatus()
         # Once the container's end has been read in full: when it had started.
         self.finished: int | None = None
+        # Its sessions have been closed for its end, whether or not all of that could be read.
+        self.ended = False
 
     def once(self) -> CaptureResult:
         """Put everything that is there now in the spool, and close the sessions."""
@@ -143,6 +145,7 @@ class ContainerCapture:
     def _close(self, this: Pass, activity: Activity, *, patient: bool) -> None:
         if self._final(this, self._deadline).close(activity, patient=patient):
             self.finished = self._access.container.started_ns
+        self.ended = this.ended or self.finished is not None
 
     def _final(self, this: Pass, deadline: Callable[[], float]) -> FinalPass:
         return FinalPass(self._context, self._table, this, deadline, self._progress)

@@ -83,15 +83,18 @@ def last_of(session: Session, container: str) -> State | None:
     return next(filter(None, (_readable(session, p) for p in ahead(if_its_own, captured) if p)), None)
 
 
-def look_up(session: Session, ledger: Ledger | None, ours: Provenance) -> Candidates:
+def look_up(session: Session, ledger: Ledger | None, ours: Provenance, *, exclusive: bool) -> Candidates:
+    """With `exclusive`, only a restore can make it continue what another workspace wrote."""
     point = ledger.state.point if ledger else None
     if ledger and point and exists(session, point, ledger.state.holders(), last=not ledger.restored):
         return Candidates(confirmed=True)
     workspace = names.workspace_key(ours.workspace)
     branches = [branch for branch in session.branches if branch.captured]
+    branches = [branch for branch in branches if not exclusive or workspace in branch.workspaces]
     branches.sort(key=lambda branch: (branch.workspaces[0] != workspace, branch.foreign))
     points = [branch.head for branch in branches[:_COMPARED]]
     runs = sorted(session.lineage.runs.values(), key=lambda run: -run.modified)
+    runs = [run for run in runs if not exclusive or run.start.workspace == workspace]
     # A branch that an SDK store wrote counts once the transcript proves to extend it.
     others = [run.last for run in runs if run.last not in points and run.start.lane != names.REPLACED]
     states = list(ahead(lambda point: _readable(session, point), points + others[: _COMPARED - 1]))
@@ -151,7 +154,9 @@ class ParentSearch:
         self.began = context.clock.monotonic()
         stored, trusted = destination.archive.session(session), self._trusted
         self.answer: Future[Candidates] = destination.background(
-            lambda: look_up(stored, trusted, self.provenance)
+            lambda: look_up(
+                stored, trusted, self.provenance, exclusive=context.container.workspace.is_exclusive
+            )
         )
         self.answer.add_done_callback(lambda _: context.access.wake())
 

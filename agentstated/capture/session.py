@@ -360,7 +360,12 @@ class SessionCapture:
             call=self._call,
             main="" if paths.main in ("", default_main(self.id)) else paths.main,
         )
-        if checkpointer.commit(paths.layout, summary, files.lagging(), close=close):
+        # Without a checkpoint of its own, the workspace's `latest` would not find the session.
+        header, workspace = checkpointer.state.header, context.container.workspace
+        joins = bool(
+            close and workspace.is_exclusive and header and header.provenance.workspace != workspace.name
+        )
+        if checkpointer.commit(paths.layout, summary, files.lagging(), close=close, always=joins):
             self.stored_at, self.error = self._clock.monotonic(), None
             self._spoken = None if spoke else self._spoken
             files.pace.stored(self.stored_at)

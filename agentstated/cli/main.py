@@ -19,6 +19,7 @@ _GROUPS = {
     "capture": {
         "daemon": "capture every agent container on this host",
         "run": "create, restore, start, capture and remove a container",
+        "wait": "wait until a container has ended and its end is stored",
         "sync": "capture a container or a folder once",
         "sidecar": "restore and capture the volumes of a Kubernetes pod, from inside it",
     },
@@ -44,6 +45,7 @@ _GROUPS = {
         "du": "show what workspaces and sessions take up",
         "prune": "apply the retention policy",
         "pin": "keep a session from being pruned",
+        "copy": "copy sessions to another store",
         "rm": "delete a session or a workspace",
         "redact": "remove text or detected credentials from stored sessions",
     },

@@ -13,6 +13,8 @@ from argparse import REMAINDER, ArgumentParser, Namespace
 from contextlib import closing
 from functools import partial
 
+from msgspec.structs import asdict
+
 from agentstated.cli import capturing, terminal
 from agentstated.errors import UsageError
 from agentstated.jobs.job import Job
@@ -27,6 +29,9 @@ def configure(parser: ArgumentParser) -> None:
     )
     capturing.add_options(parser)
     parser.add_argument(
+        "--json", action="store_true", help="end the output with a line of JSON on what was stored"
+    )
+    parser.add_argument(
         "docker", nargs=REMAINDER, metavar="DOCKER-RUN-ARGS", help="what follows `docker run`"
     )
 
@@ -34,6 +39,7 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace, settings: Settings) -> int:
     from agentstated.agents.registry import is_agent_process
     from agentstated.jobs.cancellation import Cancellation, CancelledError
+    from agentstated.jobs.ending import describe
     from agentstated.jobs.run import Run
     from agentstated.runtimes.docker import run_args, run_cli
     from agentstated.runtimes.factory import open_runtime
@@ -50,7 +56,17 @@ def run(args: Namespace, settings: Settings) -> int:
             runtime = open_runtime(job.host, is_agent_process, job.settings.state_dir)
             retry = partial(_retry, args, job, runtime.name.lower())
             with closing(runtime.launcher(arguments)) as launcher:
-                return Run(job, runtime, launcher, signals, retry).run(labels)
+                running = Run(job, runtime, launcher, signals, retry)
+                code = running.run(labels)
+            if args.json and running.container:
+                ended = describe(
+                    running.container, job.destination.store.url, job.account.outcome, read=running.is_stored
+                )
+                # The container's output may lack a last newline.
+                print()
+                more = {"exit_code": running.code, "error": job.account.failure or None}
+                terminal.print_json(asdict(ended) | more, indent=None)
+            return code
     except CancelledError as cancelled:
         terminal.warn("cancelled before the container started")
         return cancelled.exit_code

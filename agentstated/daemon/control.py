@@ -5,15 +5,15 @@ import json
 import os
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
 from agentstated import errors
 from agentstated.errors import Error, NoDaemonError, UsageError
+from agentstated.state.directory import SOCKET, socket_address
 
-SOCKET = "control.sock"
 _LONGEST_REQUEST = 4 << 20
 
 Request = TypeVar("Request")
@@ -36,16 +36,6 @@ def _line(message: object) -> bytes:
     return json.dumps(msgspec.to_builtins(message)).encode() + b"\n"
 
 
-@contextlib.contextmanager
-def _address(state_dir: str) -> Iterator[str]:
-    """A socket's path may be only 107 bytes long, so it is reached through a handle on its folder."""
-    folder = os.open(state_dir, os.O_PATH | os.O_DIRECTORY)
-    try:
-        yield f"/proc/self/fd/{folder}/{SOCKET}"
-    finally:
-        os.close(folder)
-
-
 def ask_for(kind: type[Answer], state_dir: str, request: object, timeout: float | None = 10) -> Answer:
     """As `ask`, with the answer in its type."""
     try:
@@ -57,7 +47,7 @@ def ask_for(kind: type[Answer], state_dir: str, request: object, timeout: float 
 def ask(state_dir: str, request: object, timeout: float | None = 10) -> dict[str, Any]:
     """The answer as JSON. Raises `NoDaemonError` if none answers, or the error that the daemon ran into."""
     try:
-        with socket.socket(socket.AF_UNIX) as connection, _address(state_dir) as address:
+        with socket.socket(socket.AF_UNIX) as connection, socket_address(state_dir) as address:
             connection.settimeout(timeout)
             connection.connect(address)
             connection.sendall(_line(request))
@@ -85,7 +75,7 @@ class Server(Generic[Request]):
         self._socket = socket.socket(socket.AF_UNIX)
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self._path)
-        with _address(state_dir) as address:
+        with socket_address(state_dir) as address:
             self._socket.bind(address)
         os.chmod(self._path, 0o600)
         self._socket.listen(64)

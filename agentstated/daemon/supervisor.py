@@ -19,6 +19,7 @@ from agentstated.runtimes.base import Reach, Runtime
 from agentstated.runtimes.events import Event, EventKind, Events
 from agentstated.spool.destination import Destination, Destinations
 from agentstated.state import ledger
+from agentstated.state.endings import Endings
 
 _RECONNECT = 0.25
 _LIST_EVERY, _RETRY_EVERY = 15.0, 2.0
@@ -164,7 +165,7 @@ class Supervisor:
             event.kind not in (EventKind.CREATING, EventKind.DISMISSED)
             and event.signal not in _FREEZE_AND_THAW
         ):
-            self._worker(engine, event.id).notify(event.kind)
+            self._worker(engine, event.id).notify(event.kind, event.name)
 
     def _worker(self, engine: _Engine, container: str) -> Worker:
         with self._lock:
@@ -191,6 +192,7 @@ class Supervisor:
         known = {worker.id for worker in self.workers}
         states = engine.runtime.containers(self._destinations.settings.only_label)
         engine.restorer.compare(states)
+        known |= Endings(self._destinations.settings.state_dir).open_containers() - states.keys()
         for ledgers in (found for each in self._destinations for found in ledger.every(each.settings)):
             if ledgers.container not in states:
                 if ledgers.following is not None or ledgers.finished is not None:

@@ -13,6 +13,7 @@ from agentstated.capture.container import ContainerCapture
 from agentstated.capture.options import CaptureOptions
 from agentstated.capture.result import CaptureResult
 from agentstated.errors import EngineError, Error, NotFoundError, RemovedError
+from agentstated.jobs import ending
 from agentstated.logs import log
 from agentstated.runtimes import labels, runner_label
 from agentstated.runtimes.access import Access
@@ -20,6 +21,7 @@ from agentstated.runtimes.base import Runtime
 from agentstated.runtimes.container import Container, short_id
 from agentstated.runtimes.events import EventKind
 from agentstated.spool.destination import Destination, Destinations
+from agentstated.state.endings import Ending, Endings
 from agentstated.state.ledger import Ledgers
 
 _CLAIM_POLL = 0.1
@@ -84,6 +86,7 @@ class Worker:
         self.state = WorkerState()
         self._destinations, self._runtime = destinations, runtime
         self._restore, self._on_capture_end = restore, on_capture_end
+        self._endings = Endings(destinations.settings.state_dir)
         self._changed = threading.Condition()
         self._look_requested = False
         self._stop_by: float | None = None
@@ -91,11 +94,13 @@ class Worker:
         self._no_start_expected = threading.Event()
         self._no_start_expected.set()
         self._seen_running = False
+        # From its events, for a container that is gone before it can be looked at.
+        self._heard_name, self._heard_ns = "", time.time_ns()
 
     @property
     def name(self) -> str:
         container = self.state.container
-        return container.name if container else short_id(self.id)
+        return container.name if container else self._heard_name or short_id(self.id)
 
     def look(self) -> None:
         """Look at the container, now or once the present look is over."""
@@ -105,7 +110,8 @@ class Worker:
                 threading.Thread(target=self._run, name=f"container-{short_id(self.id)}", daemon=True).start()
                 self._enter(Phase.ATTACHING)
 
-    def notify(self, kind: EventKind) -> None:
+    def notify(self, kind: EventKind, name: str = "") -> None:
+        self._heard_name = name or self._heard_name
         if kind is EventKind.CREATED:
             self._no_start_expected.clear()
         elif kind in (EventKind.STARTED, EventKind.EXITED, EventKind.REMOVED):
@@ -202,7 +208,10 @@ class Worker:
                 destination = self._destinations.for_workspace(container.workspace.name)
                 stopped = container.state == "stopped"
                 if stopped and self._ledgers(destination).finished == container.started_ns:
+                    # A crash may have come between the reading and its record.
+                    self._record_end(destination)
                     return Phase.SETTLED
+                self._endings.begin(self.id, container.name, container.started_ns)
                 if stopped and container.auto_remove:
                     self._runtime.finish_removal(self.id)
                 limit = _stopped_at_once.setdefault(destination.store.url, threading.Semaphore(2))
@@ -266,22 +275,40 @@ class Worker:
         access.close()
         if self._stop_by is None:
             _log_closed(container, result)
-            capture.compact()
+        ending.finish(destination, capture, compact=self._stop_by is None)
 
     def _close_removed(self) -> None:
         """Close the sessions of a container that no longer exists, and then drop its ledgers."""
         if self._seen_running and self.state.container is None:
             log().info("a container was removed before it could be looked at", container=self.name)
         # Its workspace may be unknown by now, and the tenants may have changed while it ran.
-        for destination in self._destinations:
-            if (ledgers := self._ledgers(destination)).exist:
-                with ledgers.claim() as held:
-                    if not held:
-                        return
-                    self._close_unread(destination, ledgers)
-                    self._enter(Phase.FINISHING)
-                    _drop_once_stored(destination, ledgers)
+        used = [each for each in self._destinations if self._ledgers(each).exist]
+        for destination in used:
+            with (ledgers := self._ledgers(destination)).claim() as held:
+                if not held:
+                    return
+                self._close_unread(destination, ledgers)
+                self._record_end(destination)
+                self._enter(Phase.FINISHING)
+                _drop_once_stored(destination, ledgers)
+        if not used:
+            self._record_end(next(iter(self._destinations)))
         self._seen_running = False
+
+    def _record_end(self, destination: Destination) -> None:
+        """Tell `wait` what the ledgers show, unless a capture has told it."""
+        record, container, ledgers = (
+            self._endings.read(self.id),
+            self.state.container,
+            self._ledgers(destination),
+        )
+        is_ours = container is None or (self._is_enabled(container) and labels.RUNNER not in container.labels)
+        if record.ending is None if record else self._seen_running and is_ours:
+            name, started_ns = (record.name, record.started_ns) if record else (self.name, self._heard_ns)
+            read = ledgers.finished == started_ns
+            sessions = ending.last_checkpoints(destination, ledgers, read=read)
+            complete = read and all(each.complete for each in sessions)
+            self._endings.end(Ending(self.id, name, destination.store.url, sessions, complete), started_ns)
 
     def _close_unread(self, destination: Destination, ledgers: Ledgers) -> None:
         container = self.state.container
@@ -291,6 +318,9 @@ class Worker:
             destination, ledgers, ledgers.sessions(), _UNREAD, restored=unread
         ):
             log().warning("session closed incomplete", session=session, gaps=[_UNREAD])
+            # What a capture had recorded of its end no longer holds.
+            if (record := self._endings.read(self.id)) and record.ending:
+                self._endings.begin(self.id, record.name, record.started_ns)
 
 
 def _drop_once_stored(destination: Destination, ledgers: Ledgers) -> None:

@@ -16,7 +16,7 @@ from agentstated.capture.container import ContainerCapture
 from agentstated.capture.options import CaptureOptions
 from agentstated.capture.result import CaptureResult
 from agentstated.errors import Error, RefusedError, StoreError, StoreUnavailableError
-from agentstated.jobs import tmpfs
+from agentstated.jobs import ending, tmpfs
 from agentstated.jobs.deadline import Deadline, seconds_until
 from agentstated.jobs.requests import Answer, Flush, StoreRequest
 from agentstated.runtimes import labels
@@ -145,7 +145,7 @@ class Job:
 
     def store(self, capture: ContainerCapture) -> None:
         """Return only once the store has all that was captured."""
-        capture.compact()
+        ending.finish(self.destination, capture)
         self._flush()
         capture.confirm()
 

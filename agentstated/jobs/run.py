@@ -28,6 +28,7 @@ from agentstated.runtimes.container import Container, short_id
 from agentstated.runtimes.events import EventKind
 from agentstated.runtimes.labels import RESTORE, RETAIN, RUNNER
 from agentstated.runtimes.launcher import ENGINE_FAILED, NOT_RUNNABLE, Launcher
+from agentstated.state.endings import Endings
 from agentstated.state.ledger import Ledgers
 from agentstated.units import format_size, parse_duration
 
@@ -50,7 +51,11 @@ class Run:
         self._store_checked = None if job.settings.tenants else job.destination.check()
         self._ledgers: Ledgers | None = None
         self._access: Access | None = None
-        self._code: int | None = None
+        # The container's exit code, once it has ended.
+        self.code: int | None = None
+        self.container: Container | None = None
+        # Its end has been read, and the store has acknowledged it.
+        self.is_stored = False
         # The container may hold the only copy of something.
         self._keep = False
         # By session, the paths that an earlier container had lost. They are no fault of this one.
@@ -66,7 +71,7 @@ class Run:
         self._id = created
         with ExitStack() as held:
             held.callback(self._remove_unless_kept)
-            container = self._runtime.inspect(created)
+            container = self.container = self._runtime.inspect(created)
             self._job.open_store(container.workspace.name)
             self._ledgers = Ledgers(self._job.destination.ledgers, created)
             if not held.enter_context(self._ledgers.claim()):
@@ -115,13 +120,14 @@ class Run:
 
     def _await_start(self, client: subprocess.Popen[bytes]) -> bool:
         """Whether it started. A way in that is had this early spares a brief container the archive calls."""
-        over = threading.Event()
+        over, endings = threading.Event(), Endings(self._job.settings.state_dir)
 
         def started() -> bool:
             try:
                 while True:
                     gone = client.poll() is not None
-                    if self._runtime.inspect(self._id).state != "created":
+                    if (container := self._runtime.inspect(self._id)).state != "created":
+                        endings.begin(container.id, container.name, container.started_ns)
                         return True
                     if gone:
                         return False
@@ -153,7 +159,7 @@ class Run:
                 if not job.account.outcome.complete:
                     raise Error("some files could not be read or stored")
         except (Error, OSError) as error:
-            ended = "" if self._code is None else f" (the container exited with {self._code})"
+            ended = "" if self.code is None else f" (the container exited with {self.code})"
             self._say(f"the state is not all stored{ended}: {error}")
             if not isinstance(error, NotFoundError):
                 self._say(f"the container is kept; to try again: {self._retry(short_id(self._id))}")
@@ -162,9 +168,9 @@ class Run:
         for session in job.account.outcome.sessions:
             self._say(f"stored {session.id}: {session.files} files, {format_size(session.size)}")
         if job.account.outcome.sessions or job.allow_empty:
-            return self._code or Exit.OK
+            return self.code or Exit.OK
         self._say(f"{NO_SESSION} in the container; --allow-empty accepts that")
-        return self._code or Exit.NOT_FOUND
+        return self.code or Exit.NOT_FOUND
 
     def _notice_end(self) -> None:
         # `_store` waits too, and reports a failure.
@@ -180,7 +186,7 @@ class Run:
             capture = self._follow()
         except Error as error:
             self._say(f"cannot capture the container while it runs, so only its end is read: {error}")
-        self._code = self._runtime.wait(self._id)
+        self.code = self._runtime.wait(self._id)
         job.deadline.start()
         # Someone may have restarted it. A first reading that broke off gets another try too.
         read_to_end = bool(capture and capture.finished == self._runtime.inspect(self._id).started_ns)
@@ -194,6 +200,7 @@ class Run:
                 job.flush_daemon()
         if not read_to_end:
             raise Error("the container could not be read to its end")
+        self.is_stored = True
 
     def _follow(self) -> ContainerCapture:
         try:

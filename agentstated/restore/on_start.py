@@ -108,7 +108,7 @@ def wanted(container: Container, settings: Settings) -> Request | None:
     own, workspace = container.labels, container.workspace
     request = Request(None, workspace.name, workspace.former, notes=tuple(label_problems(own, settings)))
     if reference := labels.restore_reference(own):
-        if not (reference == "latest" or workspace.origin in ("label", "gitlab", "pod")):
+        if not (reference == "latest" or workspace.is_exclusive):
             request = replace(request, workspace=None, former=())
         branch, at, before = (own.get(name, "").strip() or None for name in labels.RESTORE_CHOICES)
         return replace(request, reference=reference, branch=branch, at=at, before=before)

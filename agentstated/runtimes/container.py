@@ -37,6 +37,11 @@ class Workspace:
     # Names under which earlier versions may have stored its sessions.
     former: tuple[str, ...] = ()
 
+    @property
+    def is_exclusive(self) -> bool:
+        """It was chosen on purpose, so it neither gets nor continues another workspace's sessions."""
+        return self.origin in ("label", "gitlab", "pod")
+
 
 @dataclass(frozen=True)
 class Container:

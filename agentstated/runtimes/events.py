@@ -31,6 +31,8 @@ class Event:
     labels: Mapping[str, str] = field(default_factory=dict)
     # Zero unless the engine names the signal that it sent.
     signal: int = 0
+    # Empty unless the engine gives it.
+    name: str = ""
 
 
 class Events(Protocol):

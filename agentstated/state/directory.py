@@ -6,10 +6,13 @@ A state directory that the user made keeps its mode, so each folder and file tha
 import errno
 import fcntl
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from agentstated.archive.records import digest
+
+SOCKET = "control.sock"
 
 
 def for_store(state_dir: str, part: str, store_url: str) -> Path:
@@ -40,6 +43,28 @@ def lock(path: Path, flags: int = os.O_RDWR | os.O_CREAT) -> int | None:
         os.close(descriptor)
         return None
     return descriptor
+
+
+@contextmanager
+def socket_address(state_dir: str) -> Iterator[str]:
+    """A socket's path may be only 107 bytes long, so it is reached through a handle on its folder."""
+    folder = os.open(state_dir, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{folder}/{SOCKET}"
+    finally:
+        os.close(folder)
+
+
+def has_daemon(state_dir: str) -> bool:
+    """Whether one listens there. It may be too busy to answer."""
+    import socket
+
+    try:
+        with socket.socket(socket.AF_UNIX) as connection, socket_address(state_dir) as address:
+            connection.setblocking(False)
+            return connection.connect_ex(address) in (0, errno.EAGAIN)
+    except OSError:
+        return False
 
 
 def entries(folder: Path) -> list[str]:

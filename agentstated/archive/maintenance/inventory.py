@@ -66,7 +66,7 @@ class SessionListing:
 
     def __init__(self, archive: Archive, session: str, listed: list[Listed]) -> None:
         skip = len(names.session_prefix(session))
-        self.id = session
+        self.id, self.listed = session, listed
         self.sizes = {item.key[skip:]: item.size for item in listed}
         self.times = {item.key[skip:]: item.modified for item in listed}
         self.session = Session(archive.store, archive.codec, session, self.times)

@@ -34,7 +34,8 @@ def event_of(found: Mapping[str, Any]) -> Event | None:
     if action not in KINDS or OWN_EXEC in command or details.get("name", "").startswith(OWN_CONTAINER):
         return None
     signal = details.get("signal", "") if action == "kill" else ""
-    return Event(found["Actor"]["ID"], KINDS[action], details, int(signal) if signal.isdecimal() else 0)
+    number = int(signal) if signal.isdecimal() else 0
+    return Event(found["Actor"]["ID"], KINDS[action], details, number, details.get("name", ""))
 
 
 class DockerEvents:
