@@ -102,7 +102,9 @@ class Tenant(Section, frozen=True):
 
 
 def matches(workspace: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(workspace, pattern) for pattern in patterns)
+    # Under an ASCII locale, a name from the command line has its UTF-8 bytes as surrogates.
+    name = workspace.encode(errors="surrogateescape").decode(errors="surrogateescape")
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def same_store(first: str, second: str) -> bool:

@@ -8,7 +8,11 @@ import pytest
 from agentstated import config
 from agentstated.errors import Exit, UsageError
 from agentstated.redact.keyring import write_key
+from agentstated.review.api import Reader
+from agentstated.settings import MIB
 from agentstated.spool import lookup
+from agentstated.spool.destination import Destinations
+from agentstated.spool.spool import Spool
 from tests.rig.agents import Agent, unpacked
 
 ACME = '[[tenants]]\nworkspaces = "acme/*"\nstore = "acme"\n'
@@ -142,6 +146,7 @@ def test_a_session_is_found_by_its_id_alone_unless_that_is_ambiguous(host):
     assert "words of acme/shop" in host("log", "aa-t")
     assert "words of own" in host("log", "latest", "--workspace", "own")
     host("restore", "aa-theirs", "--to", host.folder / "back")
+    assert "words of acme/shop" in host("log", "words of acme/shop")
     host("pin", "aa-theirs")
     assert host("fork", "aa-theirs").strip() in host.ids("--store", host.acme)
     host("show", "nowhere", expect=Exit.NOT_FOUND)
@@ -151,6 +156,21 @@ def test_a_session_is_found_by_its_id_alone_unless_that_is_ambiguous(host):
         assert f"{host.default}, {host.acme}: say which with --workspace" in host.errors
     host("rm", "aa-ours", "--workspace", "acme/twin")
     assert host.ids("--store", host.default) == ["aa-ours"]
+
+
+def test_the_python_api_reads_forks_and_restores_in_each_store(host, cli, monkeypatch):
+    for name, value in cli.env.items():
+        monkeypatch.setenv(name, str(value))
+    reader, back = Reader(), Agent(host.folder / "back", session="aa-theirs")
+    assert [row.id for row in reader.sessions()] == ["aa-theirs", "aa-ours"]
+    report = reader.restore("aa-theirs", to=back.root)
+    assert report.resumable and not report.partial
+    assert b"words of acme/shop" in back.path(back.transcript).read_bytes()
+    forks = reader.fork("aa-theirs", workspace="acme/trial", count=2)
+    assert sorted(forks) == sorted(host.ids("--store", host.acme, "--workspace", "acme/trial"))
+    assert [event.text for event in reader.session(forks[1]).events()] == ["words of acme/shop"]
+    with pytest.raises(UsageError, match="either a container"):
+        reader.restore("aa-theirs")
 
 
 def test_nothing_crosses_from_one_store_to_another(host):
@@ -183,6 +203,29 @@ def test_each_store_is_pruned_by_its_own_policy(host):
     assert pruned("--workspace", "acme/b") == {"c"}
     assert pruned("--workspace", "own", "--max-per-workspace", "1") == {"aa-ours"}
     assert host.ids() == ["d", "b-theirs", "b-ours", "aa-theirs"]
+
+
+def test_a_tenant_signs_in_with_its_own_credentials(host, s3, monkeypatch):
+    key, secret = (s3.aws_env[f"AWS_{name}"] for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY"))
+    (host.folder / "credentials").write_text(
+        f"[beta]\naws_access_key_id={key}\naws_secret_access_key={secret}\n"
+    )
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(host.folder / "credentials"))
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "the operator's, which this store refuses")
+    with host.file.open("a") as file:
+        file.write(f'[[tenants]]\nworkspaces = "beta/*"\nstore = "{s3.url}"\ns3.profile = "beta"\n')
+    host.sync("beta/w", "in-s3")
+    assert host.ids("--store", s3.url) == ["in-s3"]
+
+
+def test_a_backlog_leaves_room_on_the_disk_for_the_other_tenants(load, monkeypatch):
+    settings = load(f'spool.min_free = "100MiB"\n{ACME}')
+    with Destinations(settings) as destinations:
+        ours, theirs = (each.spool for each in destinations)
+        monkeypatch.setattr(Spool, "_free_bytes", lambda _: 300 * MIB)
+        theirs._backlog.size = 201 * MIB
+        assert (ours.has_room("c", urgent=False), theirs.has_room("c", urgent=False)) == (True, False)
+        assert theirs.has_room("c", urgent=True)
 
 
 def test_a_store_that_fails_is_named_and_the_others_are_served(host, wire, monkeypatch):

@@ -7,16 +7,10 @@ examples:
 
 from argparse import ArgumentParser, Namespace
 
-from agentstated import config
-from agentstated.archive.archive import Archive
-from agentstated.archive.sink import StoreSink
 from agentstated.cli import selection, terminal
-from agentstated.errors import Exit, UsageError
-from agentstated.restore.fork import fork
+from agentstated.errors import Exit
+from agentstated.jobs.fork import make_forks, source_workspace
 from agentstated.settings import Settings
-from agentstated.spool.overlay import with_spool
-
-MOST = 1000
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -28,17 +22,11 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace, settings: Settings) -> int:
-    if not 1 <= args.count <= MOST:
-        raise UsageError(f"--count takes a number from 1 to {MOST:,}, not {args.count}")
-    stored = Archive.from_settings(settings)
-    archive, source = with_spool(stored, settings), args.from_workspace
-    if args.session == "latest" and source is None and args.workspace and archive.latest(args.workspace):
-        source = args.workspace
+    source = source_workspace(settings, args.session, args.from_workspace, args.workspace)
     session = selection.find(settings, args.session, source)
     moment = selection.moment(session, args, source)
     for doubt in moment.doubts:
         terminal.warn(doubt)
-    sink, host = StoreSink(stored.store), config.host_id(settings)
-    for new in fork(session, moment, sink, host, args.workspace, args.count):
+    for new in make_forks(settings, session, moment, args.workspace, args.count):
         print(new, flush=True)
     return Exit.OK

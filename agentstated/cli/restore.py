@@ -58,7 +58,7 @@ def run(args: Namespace, settings: Settings) -> int:
         workdir=absolute(args.workdir) or "",
         user=args.user or "",
     )
-    target = restoring.Target(args, settings)
+    target = restoring.target(args, settings)
     session = selection.find(settings, args.session, target.workspace, args.tag)
     moment = selection.moment(session, args, target.workspace)
     if args.path:

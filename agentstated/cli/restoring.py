@@ -1,78 +1,25 @@
-"""What `restore` and `rewind` share: opening the target, and printing the report."""
+"""What `restore` and `rewind` share: naming the target, and printing the report."""
 
 import os
 import shlex
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
 
 import msgspec
 
-from agentstated import config
-from agentstated.agents.registry import agent_named, is_agent_process
+from agentstated.agents.registry import agent_named
 from agentstated.archive.layout import unescape
 from agentstated.cli import terminal
-from agentstated.errors import Exit, RefusedError
-from agentstated.fs.base import Filesystem
-from agentstated.fs.local import LocalFilesystem
+from agentstated.errors import Exit
+from agentstated.jobs.target import Target
 from agentstated.restore.report import LISTED, report_lines
-from agentstated.restore.restorer import Image, RestoreOptions, RestoreReport
+from agentstated.restore.restorer import RestoreReport
 from agentstated.runtimes.container import Container
-from agentstated.runtimes.folder import folder_container
 from agentstated.settings import Settings
 from agentstated.units import format_size
 
 
-@dataclass(frozen=True)
-class Opened:
-    container: Container
-    fs: Filesystem
-    options: RestoreOptions
-    image: Image = lambda: None
-
-
-class Target:
-    """A container, the folder of `--to`, or this host. Nothing is touched before `open`."""
-
-    def __init__(self, args: Namespace, settings: Settings) -> None:
-        self._args, self._settings, self._host = args, settings, config.host_id(settings)
-        # The only workspace whose sessions it may be given, if any.
-        self.workspace: str | None = args.workspace
-        if args.container:
-            from agentstated.runtimes.factory import open_runtime
-
-            self._runtime = open_runtime(self._host, is_agent_process, settings.state_dir)
-            self._container = self._runtime.inspect(args.container)
-            if (own := self._container.workspace).origin == "label":
-                if self.workspace not in (None, own.name):
-                    raise RefusedError(
-                        f"{self._container.name} is labelled with workspace {own.name}, not {self.workspace}"
-                    )
-                self.workspace = own.name
-
-    @contextmanager
-    def open(self, options: RestoreOptions) -> Iterator[Opened]:
-        args = self._args
-        if args.container:
-            with self._runtime.attach(self._container, self._settings.access) as access:
-                access.found_state()
-                yield Opened(access.container, access.filesystem, options, access.image)
-        elif args.here:
-            user, home = f"{os.geteuid()}:{os.getegid()}", os.path.realpath(os.path.expanduser("~"))
-            options = replace(options, here=True, workdir=os.getcwd(), user=user, home=home)
-            with LocalFilesystem.of_folder("/") as fs:
-                yield Opened(folder_container("/", None, self._host), fs, options)
-        elif options.dry_run and not os.path.lexists(args.to):
-            from tempfile import TemporaryDirectory
-
-            with TemporaryDirectory() as empty, LocalFilesystem.of_folder(empty) as fs:
-                yield Opened(folder_container(args.to, args.workspace, self._host), fs, options)
-        else:
-            if not os.path.lexists(args.to):
-                os.makedirs(args.to)
-            with LocalFilesystem.of_folder(args.to) as fs:
-                yield Opened(folder_container(args.to, args.workspace, self._host), fs, options)
+def target(args: Namespace, settings: Settings) -> Target:
+    return Target(settings, args.container, getattr(args, "to", None), args.workspace)
 
 
 def print_report(report: RestoreReport, args: Namespace, container: Container, heading: str) -> int:

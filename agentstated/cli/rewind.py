@@ -36,7 +36,7 @@ def run(args: Namespace, settings: Settings) -> int:
         raise UsageError("say how far back to go, with --before CALL or --at WHEN")
     # A plan is many small records that all live until the end, so looking for cycles among them is wasted.
     gc.set_threshold(200_000)
-    target = restoring.Target(args, settings)
+    target = restoring.target(args, settings)
     session = selection.find(settings, args.session, target.workspace)
     moment = selection.moment(session, args, target.workspace)
     options = RestoreOptions(force=args.force, dry_run=args.dry_run, unseal=args.unseal)

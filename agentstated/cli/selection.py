@@ -1,7 +1,7 @@
 """The arguments that choose a session and a moment in it."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from agentstated.agents.timeline import Moment, find_moment
 from agentstated.archive.layout import unescape
@@ -41,7 +41,11 @@ def add_moment(parser: ArgumentParser) -> None:
 
 
 def find(
-    settings: Settings, reference: str | None, workspace: str | None, tags: Sequence[tuple[str, str]] = ()
+    settings: Settings,
+    reference: str | None,
+    workspace: str | None,
+    tags: Sequence[tuple[str, str]] = (),
+    warn: Callable[[str], None] = terminal.warn,
 ) -> Session:
     """By id, or else by title or container, which takes a listing of the store."""
     archive = open_archive(settings)
@@ -67,7 +71,7 @@ def find(
             f"there is no session {what[:200]} in {archive.store.url}: `agentstated ls` lists them"
         )
     if len(rows) > 1 and reference != "latest":
-        terminal.warn(f"{len(rows)} sessions match; this is the newest, {rows[0].id}")
+        warn(f"{len(rows)} sessions match; this is the newest, {rows[0].id}")
     return archive.session(rows[0].id)
 
 

@@ -1,14 +1,14 @@
 """Gives each command the settings of the store that it means. No command chooses a tenant by itself."""
 
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Generic, TypeVar
 
-from agentstated import config
 from agentstated.background import aside
 from agentstated.cli import terminal
-from agentstated.errors import Error, Exit
+from agentstated.errors import Error, Exit, NotFoundError, UsageError
 from agentstated.settings import Settings
 
 T = TypeVar("T")
@@ -31,14 +31,38 @@ def narrow(args: Namespace, settings: Settings) -> Settings:
 
     workspaces = [*_given(args, "workspace"), *_given(args, "from_workspace")]
     sessions = [*_given(args, "session"), *_given(args, "sessions"), *_given(args, "other")]
-    for container in () if settings.only_store else _given(args, "container"):
-        from agentstated.runtimes.factory import open_runtime
-
-        runtime = open_runtime(config.host_id(settings), state_dir=settings.state_dir)
-        workspaces.append(runtime.inspect(container).workspace.name)
+    container, tags = getattr(args, "container", None), getattr(args, "tag", None)
     if args.command in _ACROSS and not (workspaces or sessions or settings.only_store):
         return settings
-    return one_store(settings, workspaces, sessions, None if args.command in _DESTRUCTIVE else terminal.warn)
+    if args.command in _DESTRUCTIVE:
+        return one_store(settings, workspaces, sessions)
+    if settings.only_store or workspaces or container or args.command in _ACROSS:
+        return one_store(settings, workspaces, sessions, terminal.warn, container)
+    if not tags:
+        with suppress(NotFoundError):
+            return one_store(settings, (), sessions, terminal.warn)
+    return _by_listing(settings, sessions, tags or ())
+
+
+def _by_listing(settings: Settings, sessions: list[str], tags: Sequence[tuple[str, str]]) -> Settings:
+    """For sessions that are named by title, container or tag."""
+    from agentstated.cli.selection import find
+
+    def has_them(own: Settings) -> Settings | None:
+        with suppress(NotFoundError):
+            for reference in [*sessions] or (None,):
+                find(own, reference, None, tags, warn=lambda _: None)
+            return own
+        return None
+
+    holders = list(filter(None, stores := EachStore(settings, has_them)))
+    what = " ".join([*sessions, *(f"--tag {key}={value}" for key, value in tags)])[:200]
+    if len(holders) > 1 or stores.exit_code:
+        where = ", ".join(each.store for each in holders) if holders[1:] else "a store that was left out"
+        raise UsageError(f"{what} may name a session in {where}: say which with --workspace or --store")
+    if not holders:
+        raise NotFoundError(f"there is no session {what} in any store: `agentstated ls` lists them")
+    return holders[0]
 
 
 def _given(args: Namespace, name: str) -> list[str]:

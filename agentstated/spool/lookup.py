@@ -3,8 +3,11 @@
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
+from contextlib import closing
 from functools import partial
 
+from agentstated import config
+from agentstated.archive import names
 from agentstated.archive.archive import Archive
 from agentstated.archive.codec import Codec
 from agentstated.archive.session import UNREADABLE
@@ -24,14 +27,21 @@ def one_store(
     workspaces: Sequence[str | None] = (),
     sessions: Sequence[str] = (),
     warn: Callable[[str], None] | None = None,
+    container: str | None = None,
 ) -> Settings:
     """The settings of the one store that has all of these workspaces, or else all of these sessions.
 
-    With `warn`, a whole id that one store has is enough though another store does not answer.
+    A `container` counts as its workspace. With `warn`, a whole id that one store has is enough
+    though another store does not answer.
     """
     stores = settings.stores()
     if len(stores) == 1:
         return stores[0]
+    if container:
+        from agentstated.runtimes.factory import open_runtime
+
+        with closing(open_runtime(config.host_id(settings), state_dir=settings.state_dir)) as runtime:
+            workspaces = [*workspaces, runtime.inspect(container).workspace.name]
     if named := [name for name in workspaces if name is not None]:
         found = {name: settings.for_workspace(name) for name in named}
     else:
@@ -78,6 +88,10 @@ def _holder(stores: list[Settings], reference: str, warn: Callable[[str], None] 
 
 def _find(settings: Settings, reference: str) -> str | None:
     """The id that a store has for a reference, "" if it has no single one, or None. It needs no key."""
+    try:
+        names.escape_id(reference)
+    except UsageError:
+        return None
     archive = Archive(SpooledStore(open_store(settings), settings.state_dir), Codec())
     try:
         return archive.find(reference).id

@@ -1,6 +1,7 @@
 """`copy`, between two stores in memory and as a command."""
 
 import json
+import os
 import secrets
 
 import pytest
@@ -25,7 +26,7 @@ from tests.archive.scenes import (
     verify,
     worked,
 )
-from tests.rig.agents import Agent, tree
+from tests.rig.agents import Agent
 
 
 def later(source, codec=None):
@@ -184,9 +185,11 @@ def test_a_session_that_is_not_encrypted_as_the_other_store_wants_needs_asking_f
 
 
 def test_the_command_moves_a_folder_to_s3_with_its_seals(cli, command, agent, sync, s3, tmp_path, capsys):
-    agent.use_write("settings.py", f'TOKEN = "ghp_{secrets.token_hex(18)}"\n')
-    sync(Agent(tmp_path / "older").say(), "--workspace", "w")
-    assert sync(agent, "--workspace", "w").entries["/workspaces/demo/settings.py"].seals
+    older = Agent(tmp_path / "older").say()
+    os.utime(older.path(older.transcript), (1.7e9, 1.7e9))
+    sync(older, "--workspace", "w")
+    agent.say(f"use ghp_{secrets.token_hex(18)}")
+    assert sync(agent, "--workspace", "w").entries[agent.transcript].seals
     url = s3.env["AGENTSTATED_STORE"]
     assert command("ls", "--store", url) == 0
     capsys.readouterr()
@@ -199,7 +202,7 @@ def test_the_command_moves_a_folder_to_s3_with_its_seals(cli, command, agent, sy
     assert listings[0] == listings[1]
     back = tmp_path / "back"
     assert command("restore", "latest", "--workspace", "w", "--unseal", "--to", back, "--store", url) == 0
-    assert tree(back / "workspaces") == tree(agent.root / "workspaces")
+    assert (back / agent.transcript[1:]).read_bytes() == agent.path(agent.transcript).read_bytes()
     assert command("copy", cli.store, f"{cli.store}/") == Exit.USAGE
     assert command("copy", tmp_path / "mistyped", url) == Exit.NOT_FOUND
     assert command("copy", cli.store, url, "no-such-session") == Exit.NOT_FOUND

@@ -1,5 +1,6 @@
 """One daemon with several stores, on the real engine."""
 
+import json
 import os
 import signal
 
@@ -98,7 +99,7 @@ def test_run_and_restore_find_the_store_from_the_container(cli, containers, tena
     tenants(acme='store = "acme"')
     labels = {"agentstated.workspace": "acme/w"}
     arguments = containers.arguments(labels=labels, command=AGENT + "say hi")
-    assert cli.json("run", "--", *arguments)["store"] == str(tmp_path / "acme")
+    assert json.loads(cli.ok("run", "--json", "--", *arguments))["store"] == str(tmp_path / "acme")
     assert not cli.store.exists()
     cli.ok("restore", "latest", containers.create(labels=labels))
     assert cli("restore", SESSION, containers.create()).returncode == Exit.NOT_FOUND
