@@ -71,14 +71,16 @@ class Run:
         self._id = created
         with ExitStack() as held:
             held.callback(self._remove_unless_kept)
-            container = self.container = self._runtime.inspect(created)
-            self._job.open_store(container.workspace.name)
+            self.container = self._runtime.inspect(created)
+            self._job.open_store(self.container.workspace.name)
             self._ledgers = Ledgers(self._job.destination.ledgers, created)
             if not held.enter_context(self._ledgers.claim()):
                 raise RefusedError(f"another agentstated is capturing {short_id(created)}")
             self._signals.resume()
             held.enter_context(self._launcher.keeping_tmpfs(created))
             held.callback(self._signals.defer)
+            # Only now does it describe a tmpfs that is being kept.
+            container = self._runtime.inspect(created)
             self._check(container, labels)
             self._restore(container)
             self._signals.defer()
