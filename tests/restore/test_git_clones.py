@@ -282,3 +282,15 @@ def test_settings_are_added_to_the_targets_and_none_that_runs_code_reaches_the_h
     settings = clones.sh("git config --local --list", "work")
     assert "http.extraheader=own" in settings
     assert ("evil" in settings, "Agent" in settings) == (mount == "volume",) * 2
+
+
+def test_the_targets_uncommitted_changes_to_other_paths_stay_and_are_named(clones):
+    clones.origin()
+    clones.clone(then=WORK)
+    clones.capture()
+    clones.clone(then="echo '*.o' > .git/info/exclude; touch a.o; touch -d 2020-01-01 removed")
+    assert clones.restore().left == {}
+    clones.clone(then="echo mine >> kept; rm src/a; mkdir d; touch d/new")
+    report = clones.restore()
+    assert {os.path.relpath(path, clones.work) for path in report.left} == {"kept", "src/a", "d"}
+    assert not report.partial and (clones.work / "kept").read_text().endswith("mine\n")

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from posixpath import basename, dirname, join, normpath, relpath
 
 from agentstated.archive.layout import Layout
@@ -21,7 +22,7 @@ from agentstated.restore.git.config import additions, adds_nothing, harmless, ru
 from agentstated.restore.git.edits import Edits
 from agentstated.restore.git.existing import Repository
 from agentstated.restore.git.saved import SavedFilesystem
-from agentstated.restore.git.work_tree import BaseWriter, WorkTree
+from agentstated.restore.git.work_tree import BaseWriter, WorkTree, uncommitted
 from agentstated.restore.options import RestoreOptions, RestoreReport
 from agentstated.restore.plan import Verdict
 from agentstated.restore.relocation import moved_path
@@ -30,6 +31,7 @@ from agentstated.runtimes.container import Container
 
 _MARKERS = ("objects", "refs")
 _POINTER = "gitdir: "
+_MOST_NAMED = 1000
 _INTO_A_CLONE = "restore into a clone of the same repository"
 
 
@@ -298,10 +300,27 @@ class Repositories:
             self._report.broken[top] = (
                 f"its unchanged files cannot be brought to commit {tree.base[:12]}: {error}"
             )
+        if base and tree.target and self._state.bases:
+            self._name_own_changes(tree)
         if not tree.captured and base:
             self._report.notes.append(
                 f"the session has no files of {top}, so it gets those of its last commit"
             )
+
+    def _name_own_changes(self, tree: WorkTree) -> None:
+        """The restore has no need to touch them, but the session never saw them."""
+        skipped, stored = self._state.skipped, self._layout.stored
+
+        def is_known(path: str) -> bool:
+            is_mounted = any(within(mount.path, path) for mount in self._container.mounts)
+            return is_mounted or stored(path) in skipped or self._is_settled(tree, path)
+
+        try:
+            own = sorted(islice(uncommitted(self._fs, tree, is_known), _MOST_NAMED))
+        except (OSError, UnreadableError) as error:
+            self._report.notes.append(f"{tree.saved.top} may have uncommitted changes of its own: {error}")
+        else:
+            self._report.left |= dict.fromkeys(own, "an uncommitted change of the target's own")
 
     def _is_settled(self, tree: WorkTree, path: str) -> bool:
         """Whether the session holds the path, deleted it, or leaves it to the target."""

@@ -3,15 +3,18 @@
 import os
 import posixpath
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import filterfalse
 from stat import S_ISDIR, S_ISLNK
 
 from agentstated.archive.layout import escape
 from agentstated.archive.records import Entry
+from agentstated.fs.base import Filesystem, Stat
 from agentstated.git.attributes import Conversion
 from agentstated.git.checkout import Checkout
 from agentstated.git.history import History
+from agentstated.git.index import IndexEntry
 from agentstated.git.objects import SUBMODULE, TreeEntry
 from agentstated.git.snapshot import Snapshot
 from agentstated.paths import parents
@@ -46,6 +49,37 @@ class WorkTree:
     def is_clean(self, item: TargetItem) -> bool:
         """Whether git can bring the target's file back."""
         return bool(self.committed and item.found and self.committed.is_unmodified(item.path, item.found))
+
+
+def uncommitted(fs: Filesystem, tree: WorkTree, is_settled: Callable[[str], bool]) -> Iterator[str]:
+    """What `git status` would show in the target, less the settled paths. It trusts sizes and times."""
+    target, committed = tree.target, tree.committed
+    if not (target and committed and (index := target.index)):
+        return
+    pending, staged = [""], target.staged()
+    while pending:
+        prefix = pending.pop()
+        folder = posixpath.normpath(posixpath.join(target.top, prefix))
+        entries = fs.scan(folder) or {}
+        differing = [name for name in committed.listing(folder) or () if name not in entries]
+        for name, stat in entries.items():
+            inside, is_dir = prefix + name, S_ISDIR(stat.mode)
+            if is_dir and index.has_folder(inside):
+                pending.append(f"{inside}/")
+            elif cached := index.get(inside):
+                if cached.mode != SUBMODULE and (inside in staged or not _seems_as_cached(stat, cached)):
+                    path = posixpath.join(folder, name)
+                    if not (is_settled(path) or committed.is_unmodified(path, stat)):
+                        yield path
+            elif name != ".git" and not target.ignored(posixpath.join(folder, name), is_dir):
+                differing.append(name)
+        yield from filterfalse(is_settled, (posixpath.join(folder, name) for name in differing))
+
+
+def _seems_as_cached(stat: Stat, cached: IndexEntry) -> bool:
+    # Without a ctime, the times are in whole seconds.
+    mtime_ns = cached.mtime_ns if stat.ctime_ns else cached.mtime_ns - cached.mtime_ns % 10**9
+    return (stat.size, stat.mtime_ns) == (cached.size, mtime_ns)
 
 
 class BaseWriter:
