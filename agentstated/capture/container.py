@@ -19,7 +19,7 @@ from agentstated.capture.scheduler import GATHER
 from agentstated.capture.session import Phase, SessionCapture
 from agentstated.capture.sessions import SessionTable
 from agentstated.clock import SYSTEM_CLOCK, Clock
-from agentstated.errors import EngineError, Error, SpoolError, StoreUnavailableError
+from agentstated.errors import EngineError, SpoolError, StoreUnavailableError
 from agentstated.logs import log
 from agentstated.runtimes.access import Access, Activity
 from agentstated.settings import MINUTE
@@ -227,8 +227,9 @@ class ContainerCapture:
             options = replace(self._options, everything=asked.everything or before.everything)
             try:
                 self._final(Pass(options, final=True, verify=asked.everything), lambda: math.inf).flush()
-                future.set_result(self.result())
-            except Error as error:
+                result, fault = self.result(), self._context.trees.fault()
+                future.set_result(replace(result, errors=[*result.errors, fault]) if fault else result)
+            except Exception as error:
                 future.set_exception(error)
                 raise
 

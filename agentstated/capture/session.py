@@ -146,7 +146,11 @@ class SessionCapture:
             context.sealer.recall(context.fs, self._earlier or state.layout, state)
         with self._transcript_reader(needed=bool(states)) as read:
             ledger, own = search.conclude(candidates, read)
-        late = late_start.began_blank(context.destination.ledgers, context.container.id, self.id)
+        mount = context.container.mount_of(self.ref.transcript)
+        mounted = mount is not None and mount.type != "tmpfs"
+        late = late_start.began_blank(
+            context.destination.ledgers, context.container.id, self.id, mounted=mounted
+        )
         self.checkpointer = checkpointer = Checkpointer(
             context.destination,
             context.ledgers,

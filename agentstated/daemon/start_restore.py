@@ -135,7 +135,9 @@ class StartRestorer:
             )
             start, fetch = _await(attached, access)
         except AbandonedError:
-            self._note_unrestored(container, request, known)
+            # A devcontainer that has stopped may be older than this installation.
+            if request.asked:
+                self._note_unrestored(container, request, known)
         else:
             self._restore(start, fetch, access, request, known)
         finally:
@@ -335,7 +337,7 @@ class StartRestorer:
                 # Capture would take the files that never arrived for ones that the agent deleted.
                 Ledgers(self._ledgers(container), container.id).drop(session.id)
             self._fail(start, access, str(error) or repr(error))
-            if start.lateness:
+            if start.lateness or not start.stopping:
                 self._note_unrestored(container, request, known)
             return
         Receipt(self._ledgers(container), container).keep(fs)
@@ -379,21 +381,15 @@ class StartRestorer:
         return notes
 
     def _note_unrestored(self, container: Container, request: Request, known: set[str]) -> None:
-        """Its command ran, and never got the state that it had asked for."""
-        if request.asked and not known and not late_start.is_noted(self._ledgers(container), container.id):
-            self._record(container, LateStart(until=None))
-            self._report(
-                f"{container.name}: it ran without its restore, "
-                "so what it began is stored, but does not become the latest"
-            )
+        if record := late.unrestored(self._ledgers(container), container, request, known):
+            self._record(container, record)
+            self._report(f"{container.name}: {late_start.UNRESTORED}")
 
     def _record(self, container: Container, record: LateStart | None) -> None:
         try:
             late_start.note(self._ledgers(container), container.id, record)
         except OSError as error:
-            self._report(
-                f"{container.name}: its late start cannot be recorded, so it may become the latest: {error}"
-            )
+            self._report(f"{container.name}: a restart of the daemon would forget its late start: {error}")
 
     def _report(self, text: str) -> None:
         log().warning("restore at start", notice=text)

@@ -16,9 +16,11 @@ from agentstated.jobs.deadline import seconds_until
 from agentstated.jobs.job import Job
 from agentstated.jobs.requests import Sync
 from agentstated.paths import within
+from agentstated.runtimes import labels
 from agentstated.runtimes.access import Access
 from agentstated.runtimes.factory import open_runtime
 from agentstated.runtimes.folder import FolderAccess, folder_container
+from agentstated.state import late_start
 from agentstated.state.ledger import Ledgers
 
 _CLAIM_WAIT, _CLAIM_POLL = 60.0, 0.05
@@ -89,10 +91,35 @@ def _sync(job: Job, access: Access) -> CaptureResult:
         job.warn_of_unset(container)
         with Ledgers(job.destination.ledgers, container.id).claim(keep_waiting) as held:
             if held:
+                notes = _note_missed_restore(job, access)
                 job.store(job.capture(access, follow=False))
+                if notes:
+                    outcome = job.account.outcome
+                    job.account.outcome = replace(outcome, notes=[*notes, *outcome.notes])
             else:
                 job.flush_daemon()
     return job.account.outcome
+
+
+def _note_missed_restore(job: Job, access: Access) -> list[str]:
+    """With no daemon, a container runs without the restore that its label asks for. Returns what to say."""
+    container, root = access.container, job.destination.ledgers
+    if labels.RESTORE not in container.labels or labels.RUNNER in container.labels:
+        return []
+    from agentstated.restore import late, marker, on_start, receipts
+
+    request, mount = on_start.wanted(container, job.settings), container.mount_of(marker.MARKER)
+    # Another user's daemon may have restored it, which only the marker would show.
+    is_marker_lost = mount is not None and mount.type == "tmpfs" and not container.is_live
+    if not (request and request.asked) or container.state == "created" or is_marker_lost:
+        return []
+    if mount and mount.type == "tmpfs":
+        access.found_state()
+    if receipts.Receipt(root, container).is_valid(access.filesystem):
+        return []
+    if record := late.unrestored(root, container, request, Ledgers(root, container.id).sessions()):
+        late_start.note(root, container.id, record)
+    return [f"{container.name}: {late_start.UNRESTORED}"] if record else []
 
 
 def _ask_daemon_to_read(job: Job, container: str) -> CaptureResult | None:

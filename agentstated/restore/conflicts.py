@@ -76,6 +76,10 @@ class Classifier:
             return Verdict.EXPENDABLE if flawed and not untouchable else Verdict.SAME
         if item.entry and item.entry.inherited and self.versions.is_ahead(item):
             return Verdict.EQUIVALENT
+        # An additive restore deletes nothing but memory.
+        is_memory = item.entry is None or item.entry.kind == "memory"
+        if self.options.additive and is_memory:
+            return Verdict.EXPENDABLE if self._is_the_images(item) else Verdict.PRECIOUS
         if untouchable or (not self.goes_back and self.versions.is_ahead(item)):
             return Verdict.PRECIOUS
         if _is_unfinished(item) or any(self.versions.in_state(item, state) for state in self.states):

@@ -1,11 +1,14 @@
-"""What a restore that came after the container's command means for the sessions in it."""
+"""What a restore that came after the container's command, or never, means for the sessions in it."""
 
 from collections.abc import Collection, Sequence
+from pathlib import Path
 
+from agentstated.restore.on_start import Request
 from agentstated.restore.options import RestoreReport
+from agentstated.restore.receipts import Receipt
 from agentstated.runtimes.container import Container
 from agentstated.runtimes.freezer import Lateness
-from agentstated.state.late_start import LateStart
+from agentstated.state.late_start import LateStart, is_noted
 
 # A command that had already looked for its state, and found none, begins a session within this many seconds.
 _BEGINS_WITHIN = 30.0
@@ -46,6 +49,18 @@ def judge(
             "is stored as a branch that is not the default"
         )
     return record, notes
+
+
+def unrestored(
+    ledgers: Path, container: Container, request: Request, known: Collection[str]
+) -> LateStart | None:
+    """The record for a command that never got its state. None if it has that from an earlier start."""
+    if not (request.asked or request.every_session):
+        return None
+    had_a_start = bool(known) or is_noted(ledgers, container.id)
+    if had_a_start and not Receipt(ledgers, container).was_wiped():
+        return None
+    return LateStart(until=None, spares_mounts=not request.asked)
 
 
 def _written_first(container: Container, report: RestoreReport) -> list[str]:

@@ -13,7 +13,7 @@ from agentstated.agents.registry import agent_of
 from agentstated.agents.timeline import Moment, find_moment
 from agentstated.archive.archive import Archive
 from agentstated.archive.branches import Branch
-from agentstated.archive.names import Point
+from agentstated.archive.names import LATE, Point
 from agentstated.archive.parallel import ahead
 from agentstated.archive.records import Piece
 from agentstated.archive.session import UNREADABLE, Session
@@ -181,12 +181,13 @@ def write_sessions(
     options = RestoreOptions(additive=additive) if asked else _UNASKED
     newest_ns = time.time_ns() - (_DORMANT_NS if options.additive else 0)
     # By agent, the anchors under which a newer session has put its memory.
-    settled: dict[str, set[tuple[str, str]]] = {}
+    settled: dict[str, dict[tuple[str, str], float]] = {}
     for place, (session, point) in enumerate(fetched.heads):
         try:
             state = session.state(point)
-            anchors = settled.setdefault(agent_of(state).name, set())
-            omit = _outdated_memory(state, anchors)
+            anchors = settled.setdefault(agent_of(state).name, {})
+            is_late = session.lineage.runs[point.writer].start.lane == LATE
+            omit = _outdated_memory(state, anchors, is_late=is_late)
             options = replace(options, touched_ns=newest_ns - place * _APART_NS, omit=omit)
             report = restore(
                 settings, session, fetched.moment or point, container, fs, options, progress, image
@@ -198,7 +199,8 @@ def write_sessions(
             continue
         if asked and not report.resumable and state.main in state.files:
             _require_transcript(report.layout.absolute(state.main), report, fs)
-        anchors.update(state.layout.anchors.items())
+        for anchor in state.layout.anchors.items():
+            anchors.setdefault(anchor, _spoken(state))
         inherited = options.inherited.difference(report.written) | report.inherited
         options = replace(options, filled_volumes=report.filled_volumes, inherited=inherited)
         restored.reports.append(report)
@@ -206,14 +208,22 @@ def write_sessions(
     return restored
 
 
-def _outdated_memory(state: State, settled: set[tuple[str, str]]) -> frozenset[str]:
-    """Memory that lies under the `settled` anchors, of which a newer session has the whole.
+def _outdated_memory(
+    state: State, settled: Mapping[tuple[str, str], float], *, is_late: bool
+) -> frozenset[str]:
+    """Memory under the anchors of which a newer session has the whole. `settled` gives that one's time.
 
-    Sessions share it, so an older copy would bring back what has since been deleted.
+    Sessions share it, so an older copy would bring back what has since been deleted. A session that began
+    blank comes last however new it is, and adds the files that only it has.
     """
-    anchors = {name for name, _ in settled & state.layout.anchors.items()}
+    anchors = settled.keys() & state.layout.anchors.items()
+    outdated = {name for name, folder in anchors if not is_late or settled[name, folder] >= _spoken(state)}
     shared = (path for path, entry in state.files.items() if entry.kind == "memory")
-    return frozenset(path for path in shared if path.partition("/")[0] in anchors)
+    return frozenset(path for path in (*shared, *state.deleted) if path.partition("/")[0] in outdated)
+
+
+def _spoken(state: State) -> float:
+    return state.header.summary.spoken if state.header else 0
 
 
 class _Found(NamedTuple):

@@ -19,7 +19,8 @@ class RestoreOptions:
     unseal: bool = False
     # The target is this host: write only into `workdir`, and into the session's own places under the home.
     here: bool = False
-    # Overwrite and delete nothing, and write neither into a bind mount nor into a volume that holds state.
+    # Overwrite and delete nothing but the image's own memory files, and write neither into a bind mount nor
+    # into a volume that holds state.
     additive: bool = False
     # `RestoreReport.filled_volumes` of the additive restores just before this one: their state is our own.
     filled_volumes: frozenset[str] = frozenset()

@@ -88,7 +88,7 @@ def decide(
             is_folder(item) and item.entry and item.entry.type == "dir"
         ):
             plan.unchanged.append(item)
-        elif item.found and options.additive:
+        elif item.found and options.additive and verdict is not Verdict.EXPENDABLE:
             outcome, reason = plan.left, "the target has its own"
         elif item.optional and verdict in (Verdict.PRECIOUS, Verdict.UNSAVABLE):
             pass

@@ -28,9 +28,14 @@ class Receipt:
 
     def is_valid(self, fs: Filesystem | None = None) -> bool:
         """Whether what was restored is still there. Without `fs`, only the state directory is asked."""
-        if (kept := self._read()) is None:
+        if self._read() is None:
             return bool(fs and marker.read(self._container, fs))
-        return kept[0] == str(self._container.started_ns) or not self.is_lost_at_restart()
+        return not self.was_wiped()
+
+    def was_wiped(self) -> bool:
+        """Whether a restart has cleared what was restored."""
+        kept = self._read()
+        return bool(kept and kept[0] != str(self._container.started_ns) and self.is_lost_at_restart())
 
     def renew_marker(self, fs: Filesystem) -> None:
         """Put back a marker that a restart has wiped."""

@@ -182,7 +182,7 @@ class Restore:
         """The target's paths that are to be written or deleted, with what is there now."""
         state, layout, scan, report = self.state, self.layout, self.scan, self.report
         container, options = self._container, self._options
-        items = scan.items(state, layout, options)
+        items = scan.items(state, layout, options, self.agent)
         if (transcript := items.get(self.transcript)) and not options.additive:
             self._add_rivals(items, transcript)
         for path in options.inherited & items.keys():

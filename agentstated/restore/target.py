@@ -1,16 +1,19 @@
 """What the target holds where a session's paths go."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from posixpath import split
 from stat import S_ISDIR, S_ISLNK, S_ISREG
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from agentstated.agents.base import Agent
 from agentstated.archive.layout import Layout, escape, unescape
 from agentstated.archive.records import Entry
 from agentstated.archive.state import State
 from agentstated.fs.base import Filesystem, Stat
+from agentstated.paths import parents
 from agentstated.restore.options import RestoreOptions
 from agentstated.restore.relocation import moved_path
 from agentstated.runtimes.container import Container
@@ -53,6 +56,18 @@ def is_working_path(stored: str) -> bool:
     return stored.startswith(("work", "home", "root"))
 
 
+def deleted_memory(state: State, agent: Agent) -> Iterator[str]:
+    """A deletion records no kind, so its place has to tell."""
+    for stored in state.deleted:
+        path = state.layout.absolute(stored)
+        if (
+            stored.startswith(("config/", "memory/"))
+            or agent.is_memory(*split(path), False)
+            or any(agent.is_memory(*split(folder), True) for folder in parents(path))
+        ):
+            yield stored
+
+
 def on_host(container: Container, path: str) -> bool:
     """Whether the host's own programs see this path."""
     mount = container.mount_of(path)
@@ -75,10 +90,13 @@ class TargetScan:
         self.kept_folders: set[str] = set()
         self.unreadable: dict[str, str] = {}
 
-    def items(self, state: State, layout: Layout, options: RestoreOptions) -> dict[str, TargetItem]:
-        wanted: dict[str, tuple[str, Entry | None]] = {}
-        if "artifact" in options.only and not options.additive:
-            wanted = {layout.absolute(stored): (stored, None) for stored in state.deleted}
+    def items(
+        self, state: State, layout: Layout, options: RestoreOptions, agent: Agent
+    ) -> dict[str, TargetItem]:
+        deleted: Iterable[str] = state.deleted
+        if "artifact" not in options.only or options.additive:
+            deleted = deleted_memory(state, agent) if "memory" in options.only else ()
+        wanted: dict[str, tuple[str, Entry | None]] = {layout.absolute(s): (s, None) for s in deleted}
         for stored, entry in state.files.items():
             if entry.kind in options.only:
                 if entry.type == "link":

@@ -1,5 +1,6 @@
 """The restore at start on a fake runtime: each test is one order of events. A folder is the container."""
 
+import errno
 import json
 import time
 from dataclasses import replace
@@ -16,6 +17,7 @@ from agentstated.archive.state import State
 from agentstated.archive.writer import Writer
 from agentstated.daemon.start_restore import StartRestorer
 from agentstated.errors import RefusedError
+from agentstated.restore import on_start
 from agentstated.restore.marker import MARKER
 from agentstated.runtimes.access import Activity
 from agentstated.runtimes.container import Container
@@ -24,6 +26,7 @@ from agentstated.runtimes.folder import FolderAccess
 from agentstated.runtimes.freezer import Lateness
 from agentstated.runtimes.workspace import derived, workspace_of
 from agentstated.spool.destination import Destinations
+from agentstated.state import late_start
 from agentstated.state.late_start import began_blank
 from agentstated.stores.factory import open_store
 from tests.restore.conftest import ID, LAYOUT, Stored
@@ -248,6 +251,40 @@ def test_a_start_that_was_missed_is_reported_and_blank(scene, session, state):
     assert scene.freezer.state == "free" and not scene.killed
 
 
+def fail_restores(monkeypatch):
+    def fail(*_, **__):
+        raise RefusedError("the store is down")
+
+    monkeypatch.setattr(on_start, "write_sessions", fail)
+
+
+@pytest.mark.parametrize(
+    ("labels", "on_failure", "blank", "blank_in_a_mount"),
+    [(LATEST, "continue", True, True), (LATEST, "stop", False, False), (DEVCONTAINER, "stop", True, False)],
+)
+def test_a_command_that_goes_on_after_a_failed_restore_begins_blank(
+    session, tmp_path, monkeypatch, labels, on_failure, blank, blank_in_a_mount
+):
+    fail_restores(monkeypatch)
+    restore = structs.replace(session.settings.restore, on_failure=on_failure)
+    with Destinations(structs.replace(session.settings, restore=restore)) as destinations:
+        scene = Scene(destinations, tmp_path)
+        scene.start(labels)
+        assert scene.is_blank("new") == blank
+        assert began_blank(scene.destination.ledgers, BOX, "other", mounted=True) == blank_in_a_mount
+        scene.restorer.close()
+
+
+def test_a_missed_start_is_blank_though_the_state_disk_is_full(scene, session, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(late_start, "make_private", full)
+    scene.define(LATEST, state="stopped")
+    scene.attach()
+    assert scene.is_blank("new")
+
+
 def test_a_misspelt_label_is_reported_to_the_container(scene, session):
     scene.start({"agentstated.workspace": "w", "agentstated.restor": "latest"})
     assert "did you mean agentstated.restore?" in scene.said and scene.marker["notes"] == scene.freezer.told
@@ -314,10 +351,10 @@ def test_what_a_late_start_added_to_a_session_is_passed_by(scene, session):
     assert scene.path(f"{LAYOUT.work}/a").read_text() == "stored\n"
 
 
-def write_session(store, id, workspace, memory, layout=LAYOUT):
+def write_session(store, id, workspace, memory, layout=LAYOUT, lane=""):
     sink, codec = StoreSink(open_store(store.settings)), Codec.from_settings(store.settings.encryption)
     provenance = Provenance("host", workspace, workdir=LAYOUT.work)
-    store.writer, store.layout = Writer(sink, codec, id, State(), provenance), layout
+    store.writer, store.layout = Writer(sink, codec, id, State(), provenance, lane=lane), layout
     files = {path: (text.encode(), {"kind": "memory"}) for path, text in memory.items()}
     store.commit({f"project/{id}.jsonl": b"{}\n", **files}, Summary(spoken=time.time()))
     store.writer.commit(Changes(), close=True)
@@ -336,6 +373,18 @@ def test_a_devcontainer_gets_every_session_and_the_newest_memory_of_each_folder(
         "CLAUDE.md": "v2",
         "own.md": "own",
     }
+
+
+def test_a_devcontainer_that_began_blank_adds_its_memory_and_replaces_none(scene, store):
+    name = workspace_of("box", DEVCONTAINER, {}, "h").name
+    write_session(store, "stale", name, {"config/deleted.md": ""}, lane=names.LATE)
+    write_session(store, "whole", name, {"config/CLAUDE.md": "years of it"})
+    write_session(
+        store, "blank", name, {"config/CLAUDE.md": "reset", "memory/new.md": "new"}, lane=names.LATE
+    )
+    scene.start(DEVCONTAINER)
+    found = {path.name: path.read_text() for path in scene.root.rglob("*.md")}
+    assert found == {"CLAUDE.md": "years of it", "new.md": "new"}
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import pytest
 
 from agentstated.archive.records import Changes
 from agentstated.restore.marker import MARKER
+from agentstated.spool.overlay import open_archive
 from tests.rig.agents import Stored
 from tests.rig.engine import docker
 from tests.rig.tools import require_root
@@ -399,3 +400,14 @@ def test_a_devcontainer_is_neither_frozen_nor_stopped(hanging, containers):
     box = containers.run(labels={"devcontainer.local_folder": "/src/app"}, command=script)
     assert box.wait() == 0
     assert "No such file" in box.logs() and "restore.deadline" in box.logs()
+
+
+def test_sync_of_a_turn_that_ran_with_no_daemon_says_so_and_keeps_it_from_being_the_latest(
+    cli, containers, session
+):
+    line = json.dumps({"type": "user", "cwd": "/workspaces/demo", "message": {"content": "from nothing"}})
+    box = containers.run(labels=LATEST, command=f"mkdir -p {PROJECT}; echo '{line}' > {PROJECT}/blank.jsonl")
+    assert box.wait() == 0
+    assert "ran without its restore" in cli("sync", box.id).stderr
+    archive = open_archive(session.settings)
+    assert [each.id for each in archive.newest_first("w")] == [session.id, "blank"]

@@ -272,3 +272,22 @@ def test_a_folder_in_a_bind_mount_gets_its_mode_and_keeps_its_owner(cli, contain
     stored.commit({"work/deep": (b"", {"type": "dir", "mode": 0o750})})
     cli.ok("restore", stored.id, containers.create("-v", f"{folder.parent}:/workspaces/demo"))
     assert (folder.stat().st_uid, stat.S_IMODE(folder.stat().st_mode)) == (1234, 0o750)
+
+
+def test_an_additive_restore_replaces_and_deletes_only_the_images_own_memory(stored, root, tmp_path):
+    changed = ("config/CLAUDE.md", "config/rules/edited.md", "work/code.py")
+    deleted = ("config/rules/gone.md", "config/rules/kept.md", "work/.claude/rules/a.md", "work/old.py")
+    kinds = {path: "artifact" if path.endswith(".py") else "memory" for path in changed}
+    stored.commit({path: (b"ours", {"kind": kind}) for path, kind in kinds.items()}, deleted=list(deleted))
+    for path in (*changed, *deleted):
+        stored.plant(tmp_path / "image", path, b"image")
+        stored.plant(root, path, b"theirs" if path.endswith(("edited.md", "kept.md")) else b"image")
+    with LocalFilesystem.of_folder(tmp_path / "image") as image:
+        stored.restore(root, image=lambda: image, additive=True)
+    assert {path.name: path.read_text() for path in root.rglob("*") if path.is_file()} == {
+        "CLAUDE.md": "ours",
+        "edited.md": "theirs",
+        "kept.md": "theirs",
+        "code.py": "image",
+        "old.py": "image",
+    }
