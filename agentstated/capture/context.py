@@ -22,6 +22,7 @@ from agentstated.runtimes import labels
 from agentstated.runtimes.access import Access, Activity
 from agentstated.runtimes.container import short_id
 from agentstated.saver.sealer import Sealer
+from agentstated.saver.secret_objects import SecretObjects
 from agentstated.settings import Settings
 from agentstated.spool.destination import Destination
 from agentstated.state.ledger import Ledgers
@@ -61,6 +62,7 @@ class ContainerContext:
         self.secrets = KnownSecrets({*settings.capture.mask_env, *options.mask_env})
         self.secrets.learn_tokens(options.secrets)
         self.sealer = Sealer(Keyring.from_settings(settings), self.secrets, container.workspace.name)
+        self.secret_objects = SecretObjects(self.fs, self.secrets)
         self.trees = Trees(access, self.ledgers)
         self.lifetime = lifetime(container.id, container.started_ns)
         self.our_folders = _our_folders(

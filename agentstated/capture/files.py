@@ -12,7 +12,8 @@ from agentstated.archive.records import CONVERSATION, Skip
 from agentstated.capture.checkpointer import Checkpointer
 from agentstated.capture.context import ContainerContext, Pass
 from agentstated.capture.queue import LONGEST_DEFERRAL, Change, ChangeQueue, bulky
-from agentstated.capture.reader import Reader, pushed_version
+from agentstated.capture.reader import Reader
+from agentstated.capture.scan.bases import pushed_version
 from agentstated.capture.scan.changes import Circumstances, Departure, Difference, difference
 from agentstated.capture.scan.findings import Found, Scan
 from agentstated.capture.scan.scanner import Scanner
@@ -20,6 +21,7 @@ from agentstated.capture.scan.scope import Scope
 from agentstated.capture.scheduler import Pace
 from agentstated.errors import DamagedError
 from agentstated.fs.base import File
+from agentstated.saver.secret_objects import is_object_folder
 
 # A file whose stat was believed with doubt is read in full after a second for each this many bytes.
 _RECHECK_RATE = 4 << 20
@@ -27,6 +29,7 @@ _RECHECK_RATE = 4 << 20
 _NAMED_WITHIN = 1.5
 _MOST_LAGGING = 100
 _MOST_OPEN = 200
+_MOST_RESCANS = 3
 
 
 class SessionFiles:
@@ -127,20 +130,42 @@ class SessionFiles:
         return scan
 
     def _scan(self, paths: Collection[str], this: Pass) -> Scan:
-        context, generation = self._context, self._context.secrets.generation
         scan = self._scanner.scan(self.scope, paths, final=this.final)
         if more := self._scanner.other_names(scan, paths):
-            scan = self._scanner.scan(self.scope, {*paths, *more}, final=this.final)
+            paths = {*paths, *more}
+            scan = self._scanner.scan(self.scope, paths, final=this.final)
+        for _ in range(_MOST_RESCANS):
+            if not self._learn_from(scan):
+                break
+            scan = self._scanner.scan(self.scope, paths, final=this.final)
+        if self._context.secrets.git_ids:
+            # A restore makes them for the objects in them.
+            scan.found = {
+                stored: found
+                for stored, found in scan.found.items()
+                if not (S_ISDIR(found.stat.mode) and is_object_folder(found.path))
+            }
+        return scan
+
+    def _learn_from(self, scan: Scan) -> bool:
+        """Learn the secrets that a scan has come upon. True if it has to be repeated, as it names one."""
+        context, generation = self._context, self._context.secrets.generation
         for path, found in scan.credentials.items():
             checkout = found.folder.checkout
             context.learn_file(
                 path, found.stat, partial(pushed_version, checkout, path) if checkout else None
             )
+        if context.secrets.guessable:
+            changed = scan.found.values()
+            context.secret_objects.learn(
+                [found.path for found in changed],
+                {f.folder.checkout.common for f in changed if f.folder.rule.git and f.folder.checkout},
+            )
+            # A record names the base commit, and cannot seal it.
+            if context.trees.drop_bases(lambda b: b in scan.bases.values() and not context.is_plain(b.id)):
+                return True
         names = chain(scan.found, scan.gone, scan.skipped)
-        if context.secrets.generation != generation and not context.is_plain("/".join(names)):
-            # A name holds a secret that was learned only during the scan.
-            return self._scanner.scan(self.scope, paths, final=this.final)
-        return scan
+        return context.secrets.generation != generation and not context.is_plain("/".join(names))
 
     def _queue(self, found: Difference, scan: Scan, this: Pass) -> None:
         now = self._clock.monotonic()

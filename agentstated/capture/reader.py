@@ -11,14 +11,13 @@ from agentstated.archive.records import CONVERSATION, Entry, Kind, Skip, digest
 from agentstated.capture.checkpointer import Checkpointer
 from agentstated.capture.context import ContainerContext
 from agentstated.capture.scan import exclusions
-from agentstated.capture.scan.bases import NOTHING, Base
+from agentstated.capture.scan.bases import NOTHING, Base, pushed_version
 from agentstated.capture.scan.changes import is_older_copy
 from agentstated.capture.scan.findings import Found, unreadable
 from agentstated.capture.scan.fingerprint import UNVERIFIED, fingerprint, is_racy
 from agentstated.errors import EngineError
 from agentstated.fs.base import File, Stat
 from agentstated.fs.single_file import SingleFile
-from agentstated.git.checkout import Checkout
 from agentstated.redact.credential_files import credential
 from agentstated.redact.learning import holds_credentials, learn_file
 from agentstated.saver.file_saver import FileSaver, Saved, Source
@@ -184,17 +183,12 @@ class Reader:
             return
         try:
             if (fs := base.original(path)) and (stat := fs.stat(path)) and stat.size <= _LARGEST_ORIGINAL:
-                if S_ISREG(stat.mode) and holds_credentials(path) and base.record.kind == "image":
-                    learn_file(fs, path, self._context.secrets)
-                saved = yield from self._saver.save(fs, Source(path, stored, kind, stat, tracked))
+                pushed = partial(base.pushed, path)
+                if S_ISREG(stat.mode) and holds_credentials(path):
+                    learn_file(fs, path, self._context.secrets, pushed)
+                saved = yield from self._saver.save(fs, Source(path, stored, kind, stat, tracked, pushed))
                 if isinstance(saved, Saved):
                     self._checkpointer.put_original(stored, saved.entry)
         except (OSError, EngineError):
             # It is no part of the session's files. A rewind that needs it says that it is missing.
             return
-
-
-def pushed_version(checkout: Checkout, path: str) -> bytes | None:
-    """The file as the newest pushed commit of HEAD's history has it."""
-    snapshot = checkout.snapshot(checkout.base_commit(0))
-    return snapshot.original(path) if snapshot else None

@@ -369,7 +369,10 @@ class SessionCapture:
         joins = bool(
             close and workspace.is_exclusive and header and header.provenance.workspace != workspace.name
         )
-        if checkpointer.commit(paths.layout, summary, files.lagging(), close=close, always=joins):
+        layout = (
+            paths.layout if context.is_plain(paths.layout.git_base) else replace(paths.layout, git_base="")
+        )
+        if checkpointer.commit(layout, summary, files.lagging(), close=close, always=joins):
             self.stored_at, self.error = self._clock.monotonic(), None
             self._spoken = None if spoke else self._spoken
             files.pace.stored(self.stored_at)

@@ -11,7 +11,7 @@ from agentstated.archive.records import Entry
 from agentstated.archive.state import State
 from agentstated.fs.base import File, Stat
 from agentstated.jobs.redact_edits import Edits
-from agentstated.redact import detection, jsonl
+from agentstated.redact import detection, jsonl, patterns
 from agentstated.redact.env import is_distinctive
 from agentstated.redact.jsonl import Span
 from agentstated.redact.keyring import Keyring
@@ -135,9 +135,10 @@ class Search:
     def _find(self, data: bytes, style: Style, agent: Agent, is_last: bool) -> list[tuple[int, bytes, str]]:
         """Offsets, with the bytes to put there and the name of what they replace."""
         spans = self._masker.known(data)
-        if self._detect and style != "plain":
+        if self._detect and (style != "plain" or b"\0" not in data):
+            rules = patterns.in_files if style == "plain" else detection.find
             # The next window holds the whole of what this one cuts.
-            detected = [span for span in detection.find(data) if is_last or span[1] < len(data)]
+            detected = [span for span in rules(data) if is_last or span[1] < len(data)]
             for first, end, name in detected:
                 if is_distinctive(data[first:end].decode(errors="replace"), _SHORTEST_SPREAD):
                     self.detected.setdefault(data[first:end], name)

@@ -63,6 +63,7 @@ _END = re.compile(rb"</|\]\]>|[&;](?=[A-Za-z_ ]{2,24}=)|[,;.)\]}>]{1,8}\Z")
 _REFERENCE = re.compile(
     rb"\$[{(]|\{\{|[#%]\{|%\(|<[\w%]+[ >_-]|&(?:#|lt;|quot;)|[\[{(][\w.]*[\]})]?\Z|[~.]{0,2}/[a-z.]{2,12}/|[a-z][a-z0-9+]*://"
     rb"|[$%][A-Z][A-Z0-9]*_|0[xX][0-9A-Fa-f]{1,16}[uUlL]*\b|arn:aws|sha[0-9]+[:-]|pk_(?:live|test)_|ssh-|-----|\*{4}"
+    rb"|(?i:string|text|int|id)!|\+[A-Za-z_][\w.]*[(+]"
     rb"|%[.*0-9]+s|[*&]*(?:u?int|float|char)(?:8|16|32|64)(?:_t)?\b"
     rb"|.*(?:\(\?[:!=P]|\[\^?(?:[a-zA-Z]-[a-zA-Z]|0-9)|%[sd]\b.*%[sd]\b)"
 )
@@ -72,6 +73,7 @@ _CODE = re.compile(
 )
 _OPERATORS = re.compile(rb"[(\[{].*[)\]},]|[)\]}].*[(\[{]|\|\||&&|==[^=]|,\w+[:=]|\A(?:\*\w+\(|/\^)")
 _CALL = re.compile(rb"[a-z_][a-z0-9_.]{2,}\(")
+_POINTER = re.compile(rb"[&*]+[a-z]\w*[A-Z][a-z]{2}\w*\{?\Z|[A-Za-z_][\w.]*\{\Z")
 _BASE64_KEY = re.compile(rb"(?=.*[a-z])(?=.*[A-Z])[\w+/=.-]+")
 _IDENTIFIER = re.compile(rb"[-$@&*:]{0,2}(?:[a-z0-9]*(?:[_.-]+[a-z0-9]+)+|[A-Z0-9]*(?:[_.-]+[A-Z0-9]+)+)_*")
 _LONG_WORD = re.compile(rb"[A-Za-z0-9]{12}")
@@ -96,8 +98,13 @@ def _assignment(data: bytes, start: int) -> Iterator[Span]:
     name = (begins[0] if begins else b"") + match["name"]
     if name.lower() == b"key" and (qualifier := _WORD_BEFORE.search(data, max(0, start - 16), start)):
         name = qualifier[0] + name
-    # After `::` comes the name of a type.
-    if not (kind := _kind(name)) or (begins and data.endswith(b"::", 0, begins.start())):
+    first = begins.start() if begins else start
+    # On either side of `::` stands the name of a type.
+    if (
+        not (kind := _kind(name))
+        or data.endswith(b"::", 0, first)
+        or data.startswith(b"::", match.end("name"))
+    ):
         return
     value, quoted = match["value"], bool(match["quote"])
     if not quoted and (end := _END.search(value)):
@@ -107,6 +114,9 @@ def _assignment(data: bytes, start: int) -> Iterator[Span]:
     is_flag = name.startswith(b"-")
     loose = match["prose"] is not None or match["argument"] is not None or match["tag"] is not None
     if match["space"] is not None and not is_flag:
+        # The next argument after a command such as `htpasswd`, or after a path.
+        if (value.startswith(b"-") and not _is_generated(value[:JUDGED])) or data.endswith(b"/", 0, first):
+            return
         loose = True
     if (
         match["tag"]
@@ -153,7 +163,9 @@ def _is_secret(value: bytes, kind: NameKind, quoted: bool = True, loose: bool = 
         # Such as `admin_2024` in quotes. Without them it is a variable.
         return kind == "password" and quoted and not loose and _is_chosen(value, loose)
     if not quoted and (
-        _CALL.match(value) or _OPERATORS.search(value) or (_CODE.match(value) and not _is_generated(value))
+        _CALL.match(value)
+        or _OPERATORS.search(value)
+        or ((_CODE.match(value) or _POINTER.match(value)) and not _is_generated(value))
     ):
         return False
     if kind == "key":

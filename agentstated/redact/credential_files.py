@@ -101,6 +101,11 @@ def scrub_git_config(data: bytes) -> bytes:
     return _HELPER_PASSWORD.sub(rb"\1", _USER_INFO.sub(_without_credentials, data))
 
 
+def url_credentials(data: bytes) -> list[tuple[int, int]]:
+    """Where the URLs have what `scrub_git_config` would take out, for a file that must keep its size."""
+    return [url.span(2) for url in _USER_INFO.finditer(data) if _without_credentials(url) != url[0]]
+
+
 def _without_credentials(url: re.Match[bytes]) -> bytes:
     web, (user, colon, _) = url[1], url[2].partition(b":")
     if not web:

@@ -12,8 +12,10 @@ from agentstated.redact.literals import Literals
 LONGEST = patterns.LONGEST
 #: No byte's masking depends on bytes further after it than this.
 LOOKAHEAD = 512
+#: The names of masks over a git id that rests on a guessable secret, and over the ids in a diff's header.
+GIT_ID, DIFF_IDS = "git id", "git diff ids"
 #: The names under which rules mask. Any other name is a variable's.
-RULES = patterns.NAMES | contexts.NAMES
+RULES = patterns.NAMES | contexts.NAMES | {DIFF_IDS}
 #: Starts the name of one of the agent's own login tokens, which are masked and never sealed.
 LOGIN = "login:"
 #: The name of a mask over a compressed git object.

@@ -2,10 +2,12 @@
 
 from collections.abc import Collection, Iterable, Mapping
 
-from agentstated.redact.detection import LOGIN
+from agentstated.redact.detection import GIT_ID, LOGIN
 from agentstated.redact.env import live_secrets
+from agentstated.redact.git_ids import GitIds
 from agentstated.redact.known_values import KnownValues
 from agentstated.redact.masker import Masker
+from agentstated.redact.randomness import is_guessable
 
 _LONGEST_NAME = 64
 # A longer value is learned in parts, as a file is read with a margin of the longest one's length.
@@ -25,11 +27,16 @@ class KnownSecrets:
         self.generation = 0
         # A secret had to be refused, so masking can no longer be trusted.
         self.overflowed = False
+        # The values that a digest would give away, and the ids of the git objects that rest on them.
+        self.guessable: set[bytes] = set()
+        self.git_ids: set[bytes] = set()
+        self._id_index: GitIds | None = None
+        self._guessable_index: KnownValues | None = None
         self._size = 0
         self._names: dict[bytes, str] = {}
         self._unindexed: dict[bytes, str] = {}
         self._indexes: list[KnownValues] = []
-        self._masker = Masker([])
+        self._masker: Masker | None = None
         self._judged: set[tuple[str, str]] = set()
         self._expected: set[tuple[str, int]] = set()
 
@@ -41,8 +48,19 @@ class KnownSecrets:
             while self._indexes and len(self._indexes[-1].names) <= max(2 * len(names), _ONE_INDEX):
                 names = {**self._indexes.pop().names, **names}
             self._indexes.append(KnownValues(names))
-            self._masker = Masker(tuple(self._indexes))
+        if self._id_index is None and (self.guessable or self.git_ids):
+            self._id_index = GitIds(self.git_ids)
+        self._masker = self._masker or Masker(tuple(self._indexes), self._id_index)
         return self._masker
+
+    def guessable_in(self, data: bytes) -> set[bytes]:
+        """The guessable secrets that `data` holds, in the forms that they have there."""
+        if self._guessable_index is None:
+            self._guessable_index = KnownValues(dict.fromkeys(self.guessable, "secret"))
+        return {data[start:end] for start, end, _ in self._guessable_index.find(data, torn=False)}
+
+    def learn_git_ids(self, ids: Iterable[str]) -> None:
+        self.learn(dict.fromkeys(map(str.encode, ids), GIT_ID))
 
     def learn_environment(self, env: Mapping[str, str], *, again: bool = False) -> None:
         if news := env.items() - (set() if again else self._judged):
@@ -68,6 +86,9 @@ class KnownSecrets:
 
     def learn(self, secrets: Mapping[bytes, str]) -> None:
         for value, name in secrets.items():
+            if name == GIT_ID:
+                self._learn_git_id(value)
+                continue
             if len(name) > _LONGEST_NAME or value in name.encode(errors="replace") or not name.isprintable():
                 name = LOGIN if name.startswith(LOGIN) else "secret"
             for start in range(0, len(value), _LONGEST):
@@ -78,6 +99,15 @@ class KnownSecrets:
                 elif known is None or (name.startswith(LOGIN) and not known.startswith(LOGIN)):
                     self._names[part] = self._unindexed[part] = name
                     self.generation, self._size = self.generation + 1, self._size + len(part)
+                    self._masker = None
+                    if is_guessable(part):
+                        self.guessable.add(part)
+                        self._guessable_index = None
+
+    def _learn_git_id(self, id: bytes) -> None:
+        if id not in self.git_ids and len(self.git_ids) < MOST_SECRETS:
+            self.git_ids.add(id)
+            self.generation, self._id_index, self._masker = self.generation + 1, None, None
 
     def _learn_expected(self, variables: Iterable[tuple[str, str]]) -> None:
         for name, text in variables if self._expected else ():

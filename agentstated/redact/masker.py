@@ -2,12 +2,14 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
+from functools import cached_property
 from operator import itemgetter
 from typing import Literal
 
 from msgspec import Struct
 
-from agentstated.redact import detection, jsonl
+from agentstated.redact import detection, git_ids, jsonl, patterns
 from agentstated.redact.jsonl import SignedSpans, Span, unsigned
 from agentstated.redact.known_values import KnownValues
 
@@ -41,10 +43,23 @@ class Window(Struct, frozen=True):
 class Masker:
     """Immutable, and safe to share between threads."""
 
-    def __init__(self, secrets: Mapping[bytes, str] | Sequence[KnownValues]) -> None:
-        """Takes a map from value to variable name, or indexes of such maps."""
+    def __init__(
+        self, secrets: Mapping[bytes, str] | Sequence[KnownValues], ids: git_ids.GitIds | None = None
+    ) -> None:
+        """Takes a map from value to variable name, or indexes of such maps.
+
+        `ids` is given once a guessable secret is known, even if no object holds one.
+        """
+        self._ids, self._tokens = ids, False
         self._indexes = secrets if isinstance(secrets, Sequence) else [KnownValues(secrets)]
-        self._longest = max((index.longest for index in self._indexes), default=0)
+        self._longest = max((index.longest for index in (*self._indexes, ids) if index), default=0)
+
+    @cached_property
+    def with_tokens(self) -> "Masker":
+        """Its "plain" style also masks the best-known vendors' tokens."""
+        masker = copy(self)
+        masker._tokens, masker._longest = True, max(self._longest, patterns.LONGEST_IN_FILES)
+        return masker
 
     def scan(self, data: bytes, style: Style, signed: SignedSpans = unsigned) -> Window:
         """Find what to mask in a whole file."""
@@ -104,14 +119,27 @@ class Masker:
 
     def known(self, data: bytes) -> list[Span]:
         """The known secrets that `data` holds whole."""
-        return merge(span for index in self._indexes for span in index.find(data, torn=False))
+        return merge(self._find_known(data, torn=False))
 
-    def _find(self, data: bytes, style: Style) -> list[Span]:
+    def holds_git_id(self, data: bytes) -> bool:
+        return self._ids is not None and any(self._ids.find(data))
+
+    def _find_known(self, data: bytes, *, torn: bool) -> list[Span]:
         spans: list[Span] = []
         for index in self._indexes:
-            spans += index.find(data)
+            spans += index.find(data, torn=torn)
+        if self._ids:
+            spans += self._ids.find(data)
+        return spans
+
+    def _find(self, data: bytes, style: Style) -> list[Span]:
+        spans = self._find_known(data, torn=True)
         if style != "plain":
             spans += detection.find(data)
+            if self._ids:
+                spans += git_ids.in_diffs(data)
+        elif self._tokens:
+            spans += patterns.in_files(data)
         return spans
 
 

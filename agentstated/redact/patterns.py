@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
+from agentstated.redact.literals import Literals
+from agentstated.redact.randomness import is_placeholder, is_random
+
 #: A torn secret is masked once this many of its bytes, or half of them, are there.
 TORN_LENGTH = 12
 #: No shape covers more than this.
@@ -35,7 +38,64 @@ class Shape:
     after: bytes = b""
     # The token's start, for those whose literal lies further in.
     lead: bytes = b""
+    # An identifier could start the same way, so the body has to look generated.
+    random: bool = False
 
+
+# These are followed by 20 or more generated characters.
+_PREFIXES = {
+    "adobe-secret": b"p8e-",
+    "aikido-token": b"AIK_CI_ AIK_SECRET_",
+    "apify-token": b"apify_api_",
+    "astra-token": b"AstraCS:",
+    "bitbucket-token": b"BBDC- ATBB",
+    "buildkite-token": b"bkaa_ bkaj_",
+    "canva-secret": b"cnvca",
+    "cartesia-key": b"sk_car_",
+    "cerebras-key": b"csk-",
+    "clojars-token": b"CLOJARS_",
+    "cloudflare-token": b"cfut_ cfat_ cfk_",
+    "cloudsmith-key": b"csa_",
+    "cockroach-key": b"CCDB1_",
+    "contentful-token": b"CFPAT-",
+    "deno-token": b"ddp_ ddo_",
+    "devin-key": b"apk_user_",
+    "docker-token": b"dckr_oat_ SWMTKN-1- SWMKEY-1-",
+    "dropbox-token": b"sl.u.",
+    "elastic-key": b"essu_",
+    "google-key": b"AQ.Ab8RN6",
+    "grafana-token": b"eyJrIjoi",
+    "huggingface-token": b"api_org_",
+    "langfuse-key": b"sk-lf-",
+    "llama-cloud-key": b"llx-",
+    "mailersend-token": b"mlsn.",
+    "mongodb-secret": b"mdb_sa_sk_",
+    "neon-key": b"napi_",
+    "nylas-key": b"nyk_",
+    "onesignal-key": b"os_v2_app_ os_v2_org_",
+    "openshift-token": b"sha256~",
+    "packagist-token": b"packagist_",
+    "paddle-key": b"pdl_live_apikey_",
+    "pinterest-token": b"pina_",
+    "polar-token": b"polar_at_ polar_oat_ polar_pat_",
+    "posthog-key": b"phx_",
+    "postman-key": b"PMAT-",
+    "prefect-key": b"pnu_ pnb_",
+    "readme-key": b"rdme_",
+    "render-key": b"rnd_",
+    "runpod-key": b"rpa_",
+    "shippo-token": b"shippo_live_",
+    "slack-token": b"xoxd- xoxc- xoxe.xoxp-",
+    "sourcegraph-token": b"sgp_",
+    "together-key": b"tgp_v1_",
+    "typeform-token": b"tfp_",
+    "unkey-key": b"unkey_",
+    "vault-token": b"hvb.",
+    "vercel-token": b"vcp_ vci_ vca_ vcr_ vck_",
+    "wakatime-key": b"waka_",
+    "wandb-key": b"wandb_v1_",
+    "xendit-key": b"xnd_production_",
+}
 
 _SHAPES = (
     Shape("anthropic-key", b"sk-ant-", _URL_SAFE, 20),
@@ -108,11 +168,25 @@ _SHAPES = (
     Shape("terraform-token", b".atlasv1.", _URL_SAFE, 50, lead=rb"[A-Za-z0-9]{14}"),
     Shape("twilio-key", b" ".join(b"SK%x" % n for n in range(16)), _HEX, 31, 31, _BASE64_START, _WORD_END),
     Shape("xai-key", b"xai-", _ALNUM, 60, before=_WORD_START),
+    *(
+        Shape(name, starts, _BASE64, 20, before=_BASE64_START, random=True)
+        for name, starts in _PREFIXES.items()
+    ),
 )
 _BY_PREFIX = {prefix: shape for shape in _SHAPES for prefix in shape.prefixes.split()}
 
 #: Where one of these occurs, `spans` is worth a call.
 ANCHORS = (*_BY_PREFIX, *_PEM_HEADERS)
+
+# What is looked for in working files too. With up to 64 prefixes, the search is vectorised.
+_IN_FILES = (
+    b"sk-ant- sk-proj- sk-svcacct- sk-admin- sk-or-v1- ghp_ gho_ ghu_ ghs_ ghr_ github_pat_ glpat- xoxb- "
+    b"xoxp- xapp- hooks.slack.com/services/ "
+    b"AIza GOCSPX- npm_ pypi-AgE sk_live_ rk_live_ whsec_ hf_ dckr_pat_ "
+    b"hvs. AGE-SECRET-KEY-1 ATATT3 dop_v1_ gsk_ xai- pplx- lin_api_ SG. shpat_ sntrys_ sb_secret_ tskey-"
+)
+LONGEST_IN_FILES = 1100
+_JUDGED = 64
 
 NAMES = frozenset({"private-key", *(shape.name for shape in _SHAPES)})
 
@@ -131,10 +205,28 @@ def spans(anchor: bytes, data: bytes, start: int) -> Iterator[tuple[int, int, st
         yield from _key_lines(data, start + len(anchor))
     elif token := _pattern(anchor).match(data, start):
         shape = _BY_PREFIX[anchor]
+        if token[0].endswith(b"EXAMPLE"):
+            return
+        if shape.random and not is_random(token[0][len(anchor) :][:_JUDGED], sure=True):
+            return
         if not shape.lead:
             yield start, token.end(), shape.name
         elif lead := re.compile(shape.lead + rb"\Z").search(data, max(0, start - _LONGEST_LEAD), start):
             yield lead.start(), token.end(), shape.name
+
+
+def in_files(data: bytes) -> Iterator[tuple[int, int, str]]:
+    """Only whole tokens that look generated: a false alarm damages a file for a host without the key."""
+    for start, prefix in _file_prefixes().find(data):
+        for _, end, name in spans(prefix, data, start):
+            body = data[start + len(prefix) : end]
+            if len(body) >= _BY_PREFIX[prefix].shortest and is_random(body) and not is_placeholder(body):
+                yield start, end, name
+
+
+@cache
+def _file_prefixes() -> Literals:
+    return Literals(_IN_FILES.split())
 
 
 @cache

@@ -29,6 +29,14 @@ def is_placeholder(value: bytes) -> bool:
     return len(set(value)) < 5 or bool(_PLACEHOLDER.search(value))
 
 
+def is_guessable(value: bytes) -> bool:
+    """Whether someone who can test guesses might hit on it: it is short, or made of words."""
+    if len(value) < 16:
+        return True
+    pairs = [pair for word in _NEW_WORD.split(value) for pair in pairwise(word)]
+    return len(value) < 40 and 2 * sum(pair in _NATURAL for pair in pairs) >= len(pairs)
+
+
 def is_random(value: bytes, *, sure: bool = False) -> bool:
     """About one pair in five is natural in a generated string, and nine in ten are in an identifier."""
     if _HEX.fullmatch(value):

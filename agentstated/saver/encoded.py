@@ -6,6 +6,8 @@ from collections.abc import Generator, Iterator
 from itertools import count
 
 from agentstated.fs.base import File
+from agentstated.redact.contexts import URL_PASSWORD
+from agentstated.redact.credential_files import url_credentials
 from agentstated.redact.detection import GIT_OBJECT
 from agentstated.redact.jsonl import Span
 from agentstated.redact.literals import Literals
@@ -16,8 +18,14 @@ Search = Generator[None, None, list[Span]]
 
 _STEP = 1 << 20
 _GIT_FILE = re.compile(
-    r"/objects/(?:[0-9a-f]{2}/[0-9a-f]{38,62}|pack/[^/]+\.pack)\Z|/reftable/[^/]+\.(?:ref|log)\Z"
+    r"/objects/(?:[^/]*incoming-\w+/)?(?:[0-9a-f]{2}/(?:[0-9a-f]{38,62}|tmp_obj_\w+)"
+    r"|pack/(?:[^/]+\.pack|tmp_pack_\w+))\Z"
 )
+_REFTABLE = re.compile(r"/reftable/[^/]+\.(?:ref|log)\Z")
+# The starts of the index, and of the files that list ids in their order: a pack's indexes and so on.
+_GIT_INDEX, _ID_LISTS = b"DIRC\0\0\0", (b"\xfftOc\0", b"RIDX\0", b"MTME\0", b"MIDX\1", b"BITM\0", b"CGPH\1")
+_LARGEST_LIST = 8 << 20
+_LONGEST_URL = 4096
 _PACK_HEADER = 12
 # From the end of the file.
 _REFTABLE_LOG_POSITION = 20
@@ -27,7 +35,36 @@ _POINTER = 4
 
 
 def is_git_object(path: str) -> bool:
-    return ("/objects/" in path or "/reftable/" in path) and bool(_GIT_FILE.search(path))
+    return ("/objects/" in path and bool(_GIT_FILE.search(path))) or is_reftable(path)
+
+
+def is_reftable(path: str) -> bool:
+    return "/reftable/" in path and bool(_REFTABLE.search(path))
+
+
+def in_urls(file: File) -> Search:
+    """The credentials in the URLs of a reflog or a config that is too large to be rewritten without them."""
+    spans: list[Span] = []
+    for base in range(0, file.stat.size, _STEP):
+        found = url_credentials(file.read(base, _STEP + _LONGEST_URL))
+        spans += ((base + start, base + end, URL_PASSWORD) for start, end in found)
+        yield
+    return spans
+
+
+def lists_git_ids(head: bytes) -> bool:
+    return head.startswith((_GIT_INDEX, *_ID_LISTS))
+
+
+def beside_git_ids(file: File, head: bytes, masker: Masker, id_size: int) -> Search:
+    """What a file that holds a masked id derives from it: its checksum, and in a sorted list, the order."""
+    size = file.stat.size
+    for base in range(0, size, _STEP):
+        if masker.holds_git_id(file.read(base, _STEP + id_size)):
+            whole = size <= _LARGEST_LIST and not head.startswith(_GIT_INDEX)
+            return [(0 if whole else max(0, size - id_size), size, GIT_OBJECT)]
+        yield
+    return []
 
 
 def in_git_objects(file: File, masker: Masker) -> Search:
@@ -73,7 +110,7 @@ def _in_reftable(reader: _Reader, size: int, version: int, masker: Masker) -> Se
     at = int.from_bytes(reader.read(max(0, size - _REFTABLE_LOG_POSITION), 8)) or header
     spans = []
     while at < size and reader.read(at, 1) == b"g":
-        holds, end = yield from _inflate(reader, at + 4, masker)
+        holds, end = yield from _inflate(reader, at + 4, masker, is_log=True)
         if holds:
             spans.append((at + 4, end, GIT_OBJECT))
         at = end
@@ -92,7 +129,9 @@ def _after_object_header(reader: _Reader, offset: int) -> int:
     return offset + at
 
 
-def _inflate(reader: _Reader, offset: int, masker: Masker) -> Generator[None, None, tuple[bool, int]]:
+def _inflate(
+    reader: _Reader, offset: int, masker: Masker, *, is_log: bool = False
+) -> Generator[None, None, tuple[bool, int]]:
     """Whether the zlib stream at `offset` holds a secret, and where it ends."""
     stream, seen, holds, size = zlib.decompressobj(), b"", False, 1024
     while not stream.eof:
@@ -103,8 +142,9 @@ def _inflate(reader: _Reader, offset: int, masker: Masker) -> Generator[None, No
         inflated = stream.decompress(data, _STEP)
         if not (data or inflated):
             break
-        seen = seen[-masker.reach("plain") :] + inflated
-        holds = holds or bool(masker.known(seen))
+        seen = seen[-max(masker.reach("plain"), _LONGEST_URL) :] + inflated
+        # A reflog quotes the arguments of `git pull`, URL and all.
+        holds = holds or bool(masker.known(seen)) or (is_log and bool(url_credentials(seen)))
         reader.work += len(inflated) + 1024
         if reader.work >= _STEP:
             reader.work = 0

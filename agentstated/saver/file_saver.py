@@ -13,9 +13,9 @@ from agentstated.archive.packer import Packer
 from agentstated.archive.records import Entry, Kind, Skip
 from agentstated.fs.base import File, Filesystem, Stat
 from agentstated.fs.lines import FileStart
-from agentstated.redact.credential_files import CREDENTIAL_FILE, credential, is_private_key
+from agentstated.redact.credential_files import CREDENTIAL_FILE, credential, is_git_config, is_private_key
 from agentstated.saver import encoded, sqlite
-from agentstated.saver.pieces import TAILED, MaskedFile, PieceReader, tail_start
+from agentstated.saver.pieces import SCRUBBED, TAILED, MaskedFile, PieceReader, tail_start
 from agentstated.saver.sealer import Sealer
 
 _HEAD = 4096
@@ -102,10 +102,18 @@ class FileSaver:
         masker, spans = secrets.masker, []
         if is_database:
             style, spans = "plain", (yield from encoded.across_sqlite_pages(file, masker))
-        elif secrets.generation and encoded.is_git_object(source.path):
+        elif (encoded.is_git_object if secrets.generation else encoded.is_reftable)(source.path):
             style, spans = "plain", (yield from encoded.in_git_objects(file, masker))
+        elif stat.size > SCRUBBED and is_git_config(source.path):
+            spans = yield from encoded.in_urls(file)
+        elif secrets.git_ids and encoded.lists_git_ids(start):
+            id_size = 32 if any(len(id) == 64 for id in secrets.git_ids) else 20
+            spans = yield from encoded.beside_git_ids(file, start, masker, id_size)
         elif style == "plain" and (is_key or (source.tracked and credential(source.path))):
             style = "output"
+        elif style == "plain" and b"\0" not in start:
+            # In a binary file, nothing says where a token ends.
+            masker = masker.with_tokens
         hidden = self._sealer.gatherer(previous)
         view = MaskedFile(
             file, source.path, style, masker, self._agent.signed_spans, hidden, spans, source.pushed, start

@@ -20,7 +20,8 @@ from agentstated.saver.hidden import CONTEXT, Hidden
 # Above this, an append to a log is believed on the evidence of its last bytes, and checked in full later.
 TAILED = 64 << 10
 _OVERLAP = 4 << 10
-_SCRUBBED = 16 << 20
+# Up to this size, a git config or reflog is rewritten without its credentials. Above it, they are masked.
+SCRUBBED = 16 << 20
 
 
 def tail_start(entry: Entry, reach: int) -> tuple[int, int]:
@@ -58,7 +59,7 @@ class MaskedFile:
         self._held = (0, b"")
         self._whole = False
         if is_git_config(path):
-            if self.size <= _SCRUBBED:
+            if self.size <= SCRUBBED:
                 raw = file.read(0, self.size)
                 if (scrubbed := scrub_git_config(raw)) != raw:
                     self._hidden.flags.add(GIT_CREDENTIALS)

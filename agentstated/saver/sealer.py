@@ -33,6 +33,7 @@ _MOST_NAMES = 100
 # Without a seal to open, this many of a file's masks are read again from the container.
 _MOST_REREAD = 1000
 _STARS = re.compile(r"\*+")
+_SEALED_OBJECT = re.compile(r"(.*/objects)/([0-9a-f]{2})/(\*{4}[0-9a-f]{12})")
 
 
 class Sealed(NamedTuple):
@@ -151,7 +152,19 @@ class Sealer:
                 start += len(part) + 1
         if not self._stored_names:
             return stored
-        return "/".join(self._stored_names.get(part, part) for part in stored.split("/"))
+        stored = "/".join(self._stored_names.get(part, part) for part in stored.split("/"))
+        if loose := _SEALED_OBJECT.fullmatch(stored):
+            return f"{loose[1]}/{self._object_folder(loose[2], loose[3])}/{loose[3]}"
+        return stored
+
+    def _object_folder(self, true: str, stored_file: str) -> str:
+        """A git object's folder is the start of its id, so each sealed object is stored in one of its own."""
+        stored = f"{stored_file}.d"
+        self._true_names[stored] = true
+        if stored not in self._name_seals:
+            seal = self._new_seal([(0, len(true), 0, detection.GIT_ID, 0)], true.encode(), True)
+            self._name_seals[stored] = replace(seal, name=stored)
+        return stored
 
     def true_name(self, stored: str) -> str:
         """The inverse of `stored_name`, for the names that this container has in their true form."""
@@ -169,7 +182,10 @@ class Sealer:
             self._name_seals[stored] = replace(self._new_seal(masks, true, sealable), name=stored)
 
     def _note_name(self, true: str, stored: str) -> None:
-        self._stored_names[true], self._true_names[stored] = stored, true
+        self._true_names[stored] = true
+        # Other objects may share the folder of a sealed one.
+        if len(true) > 2:
+            self._stored_names[true] = stored
 
     def gatherer(self, previous: Entry | None) -> Hidden:
         """What to gather a file's secrets in, for `seal`."""

@@ -89,3 +89,18 @@ def test_the_state_directory_and_a_local_store_are_private(agent, sync, cli):
     sync(agent)
     paths = [path for folder in (cli.store, cli.state_dir) for path in (folder, *folder.rglob("*"))]
     assert [path for path in paths if path.stat().st_mode & 0o077] == []
+
+
+def test_a_vendors_token_is_sealed_in_working_files_and_memory(agent, sync, cli, command, tmp_path):
+    token = f"ghp_{SECRET}Zb5Tn1Xc"
+    files = {
+        "deploy.sh": f"gh {token}\n",
+        "CLAUDE.md": f"{token}\n",
+        "big": f"{'x' * (2**20 - 9)} {token}\n" * 3,
+    }
+    for name, text in (files | {"README": f"ghp_{'x' * 36}\n"}).items():
+        agent.write(name, text)
+    assert b"*" not in sync(agent)["README"]
+    assert SECRET[6:].encode() not in unpacked(cli.store, cli.state_dir)
+    assert command("restore", agent.id, "--to", tmp_path / "out", "--unseal") == 0
+    assert {name: (tmp_path / f"out{agent.cwd}" / name).read_text() for name in files} == files

@@ -228,3 +228,26 @@ def test_code_that_only_refers_to_a_secret_is_left_alone():
         "SSH_KEY=~/.ssh/id_ed25519 PASSWORD=changeme postgres://u:${PW1234567}@db http://host:80801234/a@b",
     )
     assert MASKER.mask(data, "transcript", signed_spans) == (data, frozenset())
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "tokenData := &v2TokenData{",
+        "Password   *v3AuthPassword `json`",
+        'append(s, "Tokens: "+fmt.Sprintf("%v", t))',
+        "use Password::Argon2Hasher",
+        "login(password: String!): User",
+        "htpasswd -nbBC10 /etc/nginx/passwords user123",
+        "such as AKIAIOSFODNN7EXAMPLE",
+        "napi_create_threadsafe_function(env) csa_certificate_signing_authority",
+    ],
+)
+def test_types_pointers_and_arguments_are_no_secrets(code):
+    assert MASKER.mask(entry(code), "transcript")[1] == frozenset()
+
+
+@pytest.mark.parametrize("prefix", ["vcp_", "rnd_", "napi_", "sha256~", "dckr_oat_", "wandb_v1_"])
+def test_a_prefix_with_a_generated_body_is_a_token(prefix):
+    token = prefix + "q7Hw2LmZx9Rt4VbN8sKd3PfY6cJgZb5Tn1Xc"
+    assert MASKER.mask(entry(f"got {token} back"), "transcript")[0] == entry(f"got {'*' * len(token)} back")

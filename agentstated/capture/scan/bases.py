@@ -72,6 +72,10 @@ class Base:
         """Where the base's own version can be read, if anywhere."""
         return None
 
+    def pushed(self, path: str) -> bytes | None:
+        """The file as the pushed history has it. What that holds is no secret."""
+        return None
+
 
 NOTHING = Base(records.Base("nothing"))
 
@@ -271,6 +275,9 @@ class GitBase(Base):
         index = self._fs.stat(f"{stem}.idx") if extension == ".pack" else None
         return (index or stat).changed_ns
 
+    def pushed(self, path: str) -> bytes | None:
+        return pushed_version(self._checkout, path)
+
     def stand_ins(self, path: str) -> Mapping[str, bytes]:
         return self._checkout.loose_copies(path)
 
@@ -292,3 +299,9 @@ class GitBase(Base):
             return SingleFile(path, S_IFDIR | 0o755, b"")
         data = self._snapshot.original(path)
         return None if data is None else SingleFile(path, entry.mode, data)
+
+
+def pushed_version(checkout: Checkout, path: str) -> bytes | None:
+    """The file as the newest pushed commit of HEAD's history has it."""
+    snapshot = checkout.snapshot(checkout.base_commit(0))
+    return snapshot.original(path) if snapshot else None

@@ -1,6 +1,6 @@
 """A container's git checkouts, and the base that each of its paths has. All of its sessions share them."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from agentstated.archive import records
 from agentstated.capture.scan.bases import NOTHING, Base, GitBase, ImageBase, Listing, ListingBase
@@ -72,6 +72,14 @@ class Trees:
         if (key := (checkout.top, base)) not in self._git_bases:
             self._git_bases[key] = self._git_base(checkout, base, nested)
         return self._git_bases[key]
+
+    def drop_bases(self, is_unfit: Callable[[records.Base], bool]) -> bool:
+        """Do without these base commits, so that their checkouts are stored whole. True if there was one."""
+        unfit = [key for key, base in self._git_bases.items() if is_unfit(base.record)]
+        for top, listing in unfit:
+            assert isinstance(listing, ListingBase)
+            self._git_bases[top, listing] = GitBase(self._fs, self._checkouts[top], None, listing)
+        return bool(unfit)
 
     def expect_tree(self, top: str, base: Base, skip: Collection[str]) -> None:
         self._fs.expect_tree(top, skip)
