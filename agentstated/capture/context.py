@@ -134,7 +134,7 @@ class ContainerContext:
 
     def is_plain(self, stored: str) -> bool:
         """Whether stored names hold no secret, and so are stored as they are."""
-        return not self.secrets.masker.known(fsencode(unescape(stored)))
+        return not self.secrets.masker.in_name(fsencode(unescape(stored)))
 
 
 @lru_cache(64)

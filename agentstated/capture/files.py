@@ -157,6 +157,7 @@ class SessionFiles:
             )
         if context.secrets.guessable:
             changed = scan.found.values()
+            context.secret_objects.watch(context.trees.git_folders())
             context.secret_objects.learn(
                 [found.path for found in changed],
                 {f.folder.checkout.common for f in changed if f.folder.rule.git and f.folder.checkout},

@@ -20,6 +20,7 @@ from agentstated.fs.base import File, Stat
 from agentstated.fs.single_file import SingleFile
 from agentstated.redact.credential_files import credential
 from agentstated.redact.learning import holds_credentials, learn_file
+from agentstated.saver.encoded import is_git_object
 from agentstated.saver.file_saver import FileSaver, Saved, Source
 from agentstated.saver.sqlite import DatabaseBusyError
 
@@ -139,11 +140,14 @@ class Reader:
 
     def _source(self, stored: str, found: Found) -> Source:
         path, kind, stat = found.path, found.kind, found.stat
+        quotes_ids = kind != "artifact" or (found.folder.rule.git and not is_git_object(path))
+        catch_up = self._context.secret_objects.catch_up if quotes_ids else None
         if (checkout := found.folder.checkout) is None:
-            return Source(path, stored, kind, stat, inherited=self.inherited.get(path))
+            return Source(path, stored, kind, stat, inherited=self.inherited.get(path), catch_up=catch_up)
         # Asking git means parsing its index, so only a file that would otherwise be left out does.
         tracked = not S_ISDIR(stat.mode) and credential(path) is not None and checkout.tracks(path)
-        return Source(path, stored, kind, stat, tracked, partial(pushed_version, checkout, path))
+        pushed = partial(pushed_version, checkout, path)
+        return Source(path, stored, kind, stat, tracked, pushed, catch_up=catch_up)
 
     def _stage(self, stored: str, found: Found, saved: Saved, previous: Entry | None) -> None:
         path, kind, base = found.path, found.kind, found.folder.base

@@ -61,7 +61,7 @@ _WORD_BEFORE = re.compile(rb"(?i)(?:api|access|secret|private|license) \Z")
 _END = re.compile(rb"</|\]\]>|[&;](?=[A-Za-z_ ]{2,24}=)|[,;.)\]}>]{1,8}\Z")
 # The start of an expression, a template or a path.
 _REFERENCE = re.compile(
-    rb"\$[{(]|\{\{|[#%]\{|%\(|<[\w%]+[ >_-]|&(?:#|lt;|quot;)|[\[{(][\w.]*[\]})]?\Z|[~.]{0,2}/[a-z.]{2,12}/|[a-z][a-z0-9+]*://"
+    rb"\$[{(]|\{\{|[#%]\{|%\(|<[\w%]+[ >_-]|&(?:#|lt;|quot;)|[\[{(][\w.]*[\]})]?\Z|\([a-z-]+\)\Z|[~.]{0,2}/[a-z.]{2,12}/|[a-z][a-z0-9+]*://"
     rb"|[$%][A-Z][A-Z0-9]*_|0[xX][0-9A-Fa-f]{1,16}[uUlL]*\b|arn:aws|sha[0-9]+[:-]|pk_(?:live|test)_|ssh-|-----|\*{4}"
     rb"|(?i:string|text|int|id)!|\+[A-Za-z_][\w.]*[(+]"
     rb"|%[.*0-9]+s|[*&]*(?:u?int|float|char)(?:8|16|32|64)(?:_t)?\b"

@@ -121,6 +121,10 @@ class Masker:
         """The known secrets that `data` holds whole."""
         return merge(self._find_known(data, torn=False))
 
+    def in_name(self, path: bytes) -> list[Span]:
+        """The known secrets and the tokens in a path."""
+        return merge([*self._find_known(path, torn=False), *patterns.in_files(path)])
+
     def holds_git_id(self, data: bytes) -> bool:
         return self._ids is not None and any(self._ids.find(data))
 

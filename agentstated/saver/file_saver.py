@@ -33,6 +33,8 @@ class Source(Struct, frozen=True):
     pushed: Callable[[], bytes | None] | None = None
     # It is another session's transcript, of which only this many bytes are stored.
     inherited: int | None = None
+    # Called once the file is open, to learn what else it may hold by then.
+    catch_up: Callable[[], None] | None = None
 
 
 class Saved(Struct, frozen=True):
@@ -64,7 +66,7 @@ class FileSaver:
         stat, hidden = source.stat, self._sealer.gatherer(previous)
         entry = Entry(source.kind, S_IMODE(stat.mode), stat.mtime_ns, "dir", origin=self._origin)
         if S_ISLNK(stat.mode):
-            window = self._sealer.secrets.masker.scan(fsencode(fs.readlink(source.path)), "plain")
+            window = self._sealer.secrets.masker.with_tokens.scan(fsencode(fs.readlink(source.path)), "plain")
             entry = replace(entry, mode=0o777, type="link", target=escape(fsdecode(hidden.add(window, 0))))
         masked, seals = self._sealer.seal(hidden, source.stored, previous)
         return replace(entry, masked=masked, seals=seals)
@@ -98,6 +100,8 @@ class FileSaver:
                     return saved
                 return Saved(replace(saved.entry, sparse=False), stat)
 
+        if source.catch_up:
+            source.catch_up()
         secrets = self._sealer.secrets
         masker, spans = secrets.masker, []
         if is_database:

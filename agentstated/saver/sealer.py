@@ -84,6 +84,9 @@ class Sealer:
                 path = layout.absolute(self.true_name(stored))
             except DamagedError:
                 continue
+            if entry.kind != "transcript":
+                # A clone has ids of its own in the same places. The true ones are found through its objects.
+                shut = [mask for mask in shut if mask[3] != detection.GIT_ID]
             if fs and shut and entry.type == "file":
                 self._reread(fs, path, entry, shut)
             foreign = tuple(seal for seal in entry.seals if not seal.name and self._is_foreign(seal))
@@ -142,7 +145,7 @@ class Sealer:
         """A stored path without its secrets. A keyed tag keeps apart the names that differ only in those."""
         masker = self.secrets.masker
         raw = fsencode(unescape(stored))
-        if spans := masker.known(raw):
+        if spans := masker.in_name(raw):
             window, start = Window(raw, spans), 0
             masked = window.masked()
             for part in raw.split(b"/"):

@@ -22,6 +22,9 @@ _OBJECT_FOLDER = re.compile(r".*/objects/[0-9a-f]{2}")
 # Each is named by a digest of the ids in it, or of their objects.
 _NAMED_BY_DIGEST = re.compile(r".*/(?:pack-|sharedindex\.|graph-)([0-9a-f]{40,64})(?:\.idx|\.graph)?")
 _NAMED_ID = re.compile(rb"(?m)^(?:tree|parent|object) ([0-9a-f]{40,64})$")
+# In a git folder: one of these changes when something is staged, committed or tagged.
+_SIGNS = ("", "index", "logs/HEAD", "refs/tags", "reftable")
+_UNREAD = object()
 _PACK_IDS = 8 + 4 * 256
 
 
@@ -38,6 +41,23 @@ class SecretObjects:
         self._guessable = 0
         self._judged: set[str] = set()
         self._commits: dict[str, set[str]] = defaultdict(set)
+        self._signs: dict[str, object] = {}
+
+    def watch(self, git_folders: Iterable[str]) -> None:
+        """At a container's end, the conversation is read before the working files are even looked at."""
+        for folder in git_folders:
+            self._signs.setdefault(folder, _UNREAD)
+
+    def catch_up(self) -> None:
+        """Call it between opening a file and reading it: git may have written ids there since the scan."""
+        if changed := [folder for folder, signs in self._signs.items() if signs != self._signs_of(folder)]:
+            self.learn((), changed)
+
+    def _signs_of(self, folder: str) -> object:
+        try:
+            return [self._fs.stat(f"{folder}/{name}".rstrip("/")) for name in _SIGNS]
+        except OSError:
+            return None
 
     def learn(self, paths: Collection[str], git_folders: Iterable[str]) -> None:
         """Call it before any of the changed `paths` is stored. `git_folders` are those with a change."""
@@ -46,10 +66,12 @@ class SecretObjects:
             self._guessable = len(secrets.guessable)
             self._judged.clear()
             self._commits.clear()
+            self._signs = dict.fromkeys(self._signs, _UNREAD)
         files: dict[str, list[re.Match[str]]] = {folder: [] for folder in git_folders}
         for match in filter(None, map(_OBJECT_FILE.fullmatch, paths)):
             files.setdefault(match[1], []).append(match)
         for folder, matches in files.items():
+            self._signs[folder] = self._signs_of(folder)
             repository = _Repository(self._fs, folder, secrets)
             keys = {match[2] + match[3] for match in matches if match[2]}
             try:

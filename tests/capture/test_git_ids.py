@@ -7,6 +7,9 @@ from contextlib import suppress
 
 import pytest
 
+from agentstated.fs.local import LocalFilesystem
+from agentstated.redact.known_secrets import KnownSecrets
+from agentstated.saver.secret_objects import SecretObjects
 from tests.rig.agents import unpacked
 
 SHORT, LONG = "hunter2hunter7", "q7Hw2LmZx9Rt4VbN8sKd3PfY6cJg"
@@ -137,3 +140,35 @@ def test_a_password_in_a_reflog_is_masked(agent, sync, git, monkeypatch, form):
             with suppress(zlib.error):
                 assert b"swordfish" not in zlib.decompressobj().decompress(data[start:])
         assert b"swordfish" not in data
+
+
+def test_a_clone_keeps_its_branch_when_the_ids_stay_sealed(agent, sync, command, git, monkeypatch, tmp_path):
+    monkeypatch.setenv("DB_PASSWORD", SHORT)
+    work = agent.write("a", "a").parent
+    git(work, "init", "--template=", "-b", "main")
+    commit(agent, git, {})
+    git(work, "update-ref", "refs/remotes/origin/main", "HEAD")
+    clone = tmp_path / f"out{agent.cwd}"
+    git(work, "clone", "--no-local", ".", str(clone))
+    pushed = git(clone, "rev-parse", "main")
+    commit(agent, git, {"db.yml": f"{SHORT}\n"})
+    sync(agent)
+    assert command("restore", agent.id, "--to", tmp_path / "out") == 3
+    git(clone, "fsck")
+    assert git(clone, "rev-parse", "main") == pushed
+    assert command("restore", agent.id, "--to", tmp_path / "out", "--unseal") == 0
+    assert git(clone, "rev-parse", "main") == git(work, "rev-parse", "main")
+
+
+def test_an_id_is_learned_between_the_scan_and_the_reading(git, tmp_path):
+    secrets = KnownSecrets()
+    secrets.learn({SHORT.encode(): "PASSWORD"})
+    objects = SecretObjects(LocalFilesystem.of_folder(str(tmp_path)), secrets)
+    git(tmp_path, "init", "--template=")
+    objects.watch(["/.git"])
+    objects.catch_up()
+    (tmp_path / "a").write_text(SHORT)
+    git(tmp_path, "add", "a")
+    git(tmp_path, "commit", "-m", "one")
+    objects.catch_up()
+    assert {id.decode() for id in secrets.git_ids} == all_ids(git, tmp_path)

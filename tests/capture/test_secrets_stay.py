@@ -95,6 +95,7 @@ def test_a_vendors_token_is_sealed_in_working_files_and_memory(agent, sync, cli,
     token = f"ghp_{SECRET}Zb5Tn1Xc"
     files = {
         "deploy.sh": f"gh {token}\n",
+        f"{token}.log": "named after it",
         "CLAUDE.md": f"{token}\n",
         "big": f"{'x' * (2**20 - 9)} {token}\n" * 3,
     }

@@ -34,6 +34,9 @@ class Trees:
         owners = (checkout for checkout in self._checkouts.values() if path in checkout.folders)
         return next(owners, None) or next(filter(None, holders), None)
 
+    def git_folders(self) -> set[str]:
+        return {checkout.common for checkout in self._checkouts.values()}
+
     def notes(self) -> list[str]:
         """What the user should know of the bases."""
         return [
