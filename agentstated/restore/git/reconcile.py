@@ -17,6 +17,7 @@ from agentstated.git.config import MAX_CONFIG, Config, config_text
 from agentstated.git.history import History
 from agentstated.git.parsing import UnreadableError, first_line, object_id, pointed, read_whole
 from agentstated.paths import parents, within
+from agentstated.redact.detection import GIT_ID
 from agentstated.redact.unsealer import Unsealer
 from agentstated.restore.git.config import additions, adds_nothing, harmless, runs_code
 from agentstated.restore.git.edits import Edits
@@ -242,6 +243,9 @@ class Repositories:
         if not is_whole and not self._options.additive and all(self._is_older(i) for i in inside if i.found):
             # The session's files are a difference from this very repository, the image's.
             return
+        if any(item.entry and GIT_ID in self._unsealer.remaining(item.entry) for item in inside):
+            self._leave_sealed(folder, inside, trees)
+            return
         ours, theirs = Checkout(saved, folder, folder), Checkout(self._fs, folder, folder)
         readers = (ours, theirs, *(tree.saved for tree in trees), *(tree.target for tree in trees))
         if why := next((each.unsupported for each in readers if each and each.unsupported), None):
@@ -267,6 +271,17 @@ class Repositories:
         Repository(
             ours, theirs, trees, deleted, saved, self._fs, edits, self._options, self._report
         ).restore()
+
+    def _leave_sealed(self, folder: str, inside: list[TargetItem], trees: list[WorkTree]) -> None:
+        """Masked refs say nothing. The loose objects are still written, so that later turns keep them."""
+        self._existing.add(folder)
+        self._report.broken[folder] = (
+            "its unpushed commits or staged files rest on a sealed secret, so its refs and index stay as "
+            "they are: restore with the key and --unseal"
+        )
+        for item in inside:
+            if not item.path.startswith(f"{folder}/objects/") or "/objects/pack/" in item.path or item.found:
+                self._edits.keep(item.path)
 
     def _as_plain_files(self, folder: str, trees: list[WorkTree], why: str) -> None:
         self._existing.discard(folder)
