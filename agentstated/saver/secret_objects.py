@@ -84,7 +84,7 @@ class SecretObjects:
         for match in filter(None, map(_NAMED_BY_DIGEST.fullmatch, paths if secrets.git_ids else ())):
             # A file that cannot be read is not stored either.
             with suppress(OSError):
-                if secrets.masker.holds_git_id(self._fs.read(match[0], MAX_OBJECT)):
+                if secrets.masker.holds_git_id(self._fs.read(match[0], MAX_OBJECT) or b""):
                     secrets.learn_git_ids([match[1]])
 
 
@@ -98,7 +98,7 @@ class _Repository:
         self._parents: dict[str, list[tuple[str, str]]] = defaultdict(list)
 
     def ids_in(self, pack_index: str) -> Iterator[str]:
-        data, size = self._fs.read(pack_index, MAX_OBJECT), self._checkout.config.id_size
+        data, size = self._fs.read(pack_index, MAX_OBJECT) or b"", self._checkout.config.id_size
         ids = data[_PACK_IDS : _PACK_IDS + size * int.from_bytes(data[_PACK_IDS - 4 : _PACK_IDS])]
         return (ids[at : at + size].hex() for at in range(0, len(ids), size))
 
