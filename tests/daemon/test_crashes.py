@@ -166,7 +166,7 @@ def test_damaged_spooled_objects_are_captured_again(scene, wire):
 
 def test_nothing_is_built_on_a_damaged_object_while_the_store_is_down(scene, wire):
     agent = scene.agent()
-    backlog(scene, wire, [agent])
+    backlog(scene, wire, [agent], depth=2)  # by the second, the ledger is sure to have the first
     scene.daemon.kill()
     garble(scene.spooled("+log")[0])
     wire.fail(400, times=None)

@@ -181,6 +181,9 @@ def test_a_daemon_without_root_goes_through_the_api(cli, private_engine, daemon)
     box = engine.containers.run(command=script.until_told())
     stored(cli.reader(), script)
     (report,) = running.status()["containers"]
-    assert (report["access"], report["reason"]) == ("exec", "this user may not look into its processes")
+    assert (report["access"], report["reason"]) == (
+        "exec",
+        "this user may not look into its processes or files",
+    )
     box.kill("USR1")
     assert ended(cli.reader(), script) == "whole"
