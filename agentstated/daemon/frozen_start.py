@@ -160,7 +160,7 @@ class FrozenStart:
     def _say(self, *lines: str) -> None:
         assert self.container
         if lines:
-            more = f" (and {len(lines) - 1} more lines in `docker logs` and the marker)" if lines[1:] else ""
+            more = f" (and {len(lines) - 1} more lines in its log and the marker)" if lines[1:] else ""
             self._report(f"{self.container.name}: {lines[0]}{more}")
             self._freezer.tell(self.container, lines)
 

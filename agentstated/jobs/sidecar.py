@@ -21,7 +21,7 @@ from agentstated.restore.on_start import Fetched, Request
 from agentstated.restore.receipts import Receipt
 from agentstated.runtimes.container import Container
 from agentstated.runtimes.events import EventKind
-from agentstated.runtimes.sidecar import AGENT_PREFIX, SidecarAccess, sidecar_container
+from agentstated.runtimes.sidecar import AGENT_PREFIX, SidecarAccess, VolumesFilesystem, sidecar_container
 from agentstated.state.directory import make_private
 from agentstated.state.ledger import Ledgers
 from agentstated.units import format_size
@@ -45,7 +45,7 @@ class Sidecar:
         job.options = msgspec.structs.replace(
             job.options, root=self._root, secrets=_own_secrets() | job.options.secrets
         )
-        with LocalFilesystem.of_folder(self._root) as fs:
+        with VolumesFilesystem.of_folder(self._root) as fs:
             make_private(state := Path(job.settings.state_dir))
             used = fs.stat(marker.MARKER) is not None
             container = sidecar_container(self._root, workspace, labels, state / "sidecar.json", used=used)

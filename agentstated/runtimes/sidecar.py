@@ -2,13 +2,15 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from stat import S_ISDIR
 
 import msgspec
 from msgspec import Struct
 
+from agentstated.fs.base import Write
 from agentstated.fs.local import LocalFilesystem
 from agentstated.runtimes.container import Container, Mount, Workspace
 from agentstated.runtimes.events import EventKind
@@ -58,6 +60,20 @@ def sidecar_container(
         created_ns=identity.created_ns,
         started_ns=identity.started_ns,
     )
+
+
+class VolumesFilesystem(LocalFilesystem):
+    def write(self, steps: Iterable[Write]) -> list[tuple[str, str]]:
+        return super().write(step for step in steps if not (step.type == "dir" and self._is_lent(step.path)))
+
+    def _is_lent(self, path: str) -> bool:
+        """A volume's top folder is root's. The agent cannot change its mode or owner, and neither can we."""
+        try:
+            found = self.stat(path)
+        except OSError:
+            # The write fails too, and says why.
+            return False
+        return bool(found and S_ISDIR(found.mode) and found.uid == 0 != os.geteuid())
 
 
 class SidecarAccess(WatchedAccess):

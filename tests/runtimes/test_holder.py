@@ -11,9 +11,8 @@ from agentstated.runtimes.procfs.exit_delay import Hold, readable
 
 @pytest.mark.parametrize("ending", ["dropped", "expired", "orphaned"])
 def test_a_hold_outlasts_the_exit_but_not_its_limit_or_its_owner(monkeypatch, until, ending):
-    holder = exit_delay.ScriptProcess(exit_delay.holder.__file__, str(exit_delay.MAX_HOLD))
+    holder = exit_delay.ScriptProcess(exit_delay.holder.__file__, "0.05" if ending == "expired" else "600")
     monkeypatch.setattr(exit_delay, "_holder", holder)
-    monkeypatch.setattr(exit_delay, "MAX_HOLD", 0.05 if ending == "expired" else 600)
     engine, stream = os.pipe()
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as container:
         hold = Hold(pidfd := os.pidfd_open(container.pid), [stream])
