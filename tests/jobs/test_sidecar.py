@@ -1,12 +1,15 @@
 """`sidecar` with no cluster: folders stand for a pod's volumes, and signals for the kubelet."""
 
+import signal
 import subprocess
 
 import pytest
 
-from tests.rig.agents import Agent, Stored, unpacked
+from agentstated.runtimes.sidecar import SidecarAccess
+from tests.rig.agents import WORK, Agent, Stored, unpacked
 from tests.rig.processes import Background
 from tests.rig.product import EXECUTABLE
+from tests.rig.simulation import SimulatedAccess, Simulation
 
 TOKEN = "Zq8xW3vK5mN2pL7rT4yB9cD6"
 
@@ -110,3 +113,40 @@ def test_a_failed_restore_keeps_the_agent_from_starting_and_says_why(pod):
     assert new.sidecar.process.wait(60) == 4
     assert not new.ready.exists()
     assert "the agent is not started" in new.sidecar.log() and "0badc0de" in new.sidecar.log()
+
+
+def test_a_store_that_refuses_starts_no_agent_and_one_that_fails_at_the_end_is_waited_for(
+    pod, cli, wire, until
+):
+    cli.env |= wire.env
+    new = pod()
+    wire.fail(403, None, code="AccessDenied")
+    new.start(wait=False)
+    assert new.sidecar.process.wait(60) and not new.ready.exists()
+    wire.heal()
+    agent = new.start()
+    wire.fail(503, None, method="PUT")
+    wire.clear()
+    agent.say("kept")
+    new.sidecar.signal(signal.SIGTERM)
+    until(lambda: len(wire.seen("PUT")) > 1)
+    wire.heal()
+    assert b"kept" in new.end()[agent.transcript]
+
+
+def test_the_last_words_are_committed_before_the_last_full_scan(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(SimulatedAccess, "dies_with_container", SidecarAccess.dies_with_container)
+    sim = Simulation(cli, tmp_path)
+
+    def scenario():
+        sim.agent.say()
+        yield 5
+        # No event names a file in a folder that is not watched, so only a scan finds it.
+        sim.access._watched.discard(WORK)
+        sim.agent.say("last words").write("unannounced")
+
+    sim.follow(scenario())
+    last = sim.stored()
+    before = Stored(cli, sim.agent.id, at=str(last.state.point.sequence - 1))
+    assert b"last words" in before[sim.agent.transcript]
+    assert "unannounced" in last and "unannounced" not in before
