@@ -156,8 +156,10 @@ class _Supervisor:
                 NewFolders(containers_folder, lambda container: os.write(notice, container.encode()))
         # Later scans then have only new processes to look at.
         self._scanner.scan(-_JOINS_WITHIN, 0)
+        # A daemon that has died by now may have left orders, which still count.
+        with suppress(BrokenPipeError):
+            os.write(sys.stdout.fileno(), b"ready\n")
         try:
-            print("ready", flush=True)
             while True:
                 ready = select.select([orders, noticed], [], [], self._pause())[0]
                 if noticed in ready:
