@@ -21,6 +21,7 @@ from agentstated.settings import Settings
 from agentstated.spool import files as spool_files
 from agentstated.spool.overlay import SpooledStore
 from agentstated.state import ledger
+from agentstated.state.endings import Endings
 
 _ATTEMPTS = 3
 _WAIT_FOR_SPOOL = 5.0
@@ -114,5 +115,6 @@ class Redactor:
     def _forget(self, session: str) -> None:
         settings = self._settings
         ledger.forget(settings, [session])
+        Endings(settings.state_dir).forget([session])
         spool_files.forget(spool_files.root(settings.state_dir, settings.store), [session])
         catalog.forget(settings, [session])

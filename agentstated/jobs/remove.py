@@ -14,6 +14,7 @@ from agentstated.review import catalog
 from agentstated.settings import Settings
 from agentstated.spool import files as spool_files
 from agentstated.state import ledger
+from agentstated.state.endings import Endings
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ def remove_sessions(archive: Archive, settings: Settings, targets: Sequence[Targ
     # Local copies go first: once the store has none, running this again would not find the session.
     whole = [target.deletion.session for target in targets if target.whole]
     ledger.forget(settings, whole)
+    Endings(settings.state_dir).forget(whole)
     spool_files.forget(spool_files.root(settings.state_dir, settings.store), whole)
     try:
         list(ahead(remover.delete, deletions, 8))

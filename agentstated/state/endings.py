@@ -7,6 +7,7 @@ copy for the last container that started under a name. None holds anything that 
 import json
 import os
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -77,6 +78,14 @@ class Endings:
         """That of the container's last start."""
         found = filter(None, [_read(self._folder / part / container) for part in (_OPEN, _ENDED)])
         return max(found, key=lambda record: record.started_ns, default=None)
+
+    def forget(self, sessions: Collection[str]) -> None:
+        """Delete the records that name these sessions. A digest could confirm a guess at redacted text."""
+        for folder in (self._folder / _ENDED, self._folder / _NAMES):
+            for file in (folder / name for name in directory.entries(folder) if sessions):
+                ending = record.ending if (record := _read(file)) else None
+                if ending and any(each.id in sessions for each in ending.sessions):
+                    file.unlink(missing_ok=True)
 
     def _write(self, part: str, record: Record) -> None:
         """A full disk must not stop capture. `wait` then says that it finds no record."""

@@ -9,6 +9,7 @@ from agentstated.errors import Exit, NoDaemonError
 from agentstated.jobs import wait
 from agentstated.review.api import Reader
 from tests.jobs.scripts import AGENT, SESSION
+from tests.rig.agents import unpacked
 from tests.rig.waiting import until
 
 LABELS = {"agentstated.workspace": "w", "agentstated.restore": "latest"}
@@ -36,6 +37,7 @@ def test_each_turn_under_one_name_is_in_the_store_when_wait_returns(
     assert (session["id"], session["workspace"], session["complete"]) == (SESSION, "w", True)
     cli.ok("verify", SESSION, "--head", session["digest"])
     cli.ok("rm", SESSION)
+    assert session["digest"].encode() not in unpacked(cli.state_dir / "endings")
     assert cli("wait", name).returncode == cli("wait", "never-was").returncode == Exit.NOT_FOUND
 
 
