@@ -19,7 +19,7 @@ Search = Generator[None, None, list[Span]]
 _STEP = 1 << 20
 _GIT_FILE = re.compile(
     r"/objects/(?:[^/]*incoming-\w+/)?(?:[0-9a-f]{2}/(?:[0-9a-f]{38,62}|tmp_obj_\w+)"
-    r"|pack/(?:[^/]+\.pack|tmp_pack_\w+))\Z"
+    r"|\*{4}\w+\.d/\*{4}\w+|pack/(?:[^/]+\.pack|tmp_pack_\w+))\Z"
 )
 _REFTABLE = re.compile(r"/reftable/[^/]+\.(?:ref|log)\Z")
 # The starts of the index, and of the files that list ids in their order: a pack's indexes and so on.

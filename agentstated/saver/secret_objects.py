@@ -82,10 +82,8 @@ class SecretObjects:
                 log().warning("the ids of packed git objects may not be masked", cause=str(error))
             secrets.learn_git_ids(repository.secret_ones(keys, self._judged, self._commits[folder]))
         for match in filter(None, map(_NAMED_BY_DIGEST.fullmatch, paths if secrets.git_ids else ())):
-            # A file that cannot be read is not stored either.
-            with suppress(OSError):
-                if secrets.masker.holds_git_id(self._fs.read(match[0], MAX_OBJECT) or b""):
-                    secrets.learn_git_ids([match[1]])
+            if secrets.masker.holds_git_id(self._fs.read(match[0], MAX_OBJECT) or b""):
+                secrets.learn_git_ids([match[1]])
 
 
 class _Repository:

@@ -172,3 +172,16 @@ def test_an_id_is_learned_between_the_scan_and_the_reading(git, tmp_path):
     git(tmp_path, "commit", "-m", "one")
     objects.catch_up()
     assert {id.decode() for id in secrets.git_ids} == all_ids(git, tmp_path)
+
+
+def test_redact_reaches_an_object_under_a_sealed_name(agent, sync, command, git, monkeypatch, tmp_path):
+    monkeypatch.setenv("DB_PASSWORD", SHORT)
+    git(agent.write("a", "a").parent, "init", "--template=")
+    commit(agent, git, {"db.yml": f"{SHORT}\n"})
+    sync(agent)
+    (tmp_path / "text").write_text(SHORT)
+    assert command("redact", agent.id, "--text-from", tmp_path / "text", "--yes") == 0
+    command("restore", agent.id, "--to", tmp_path / "out", "--unseal")
+    objects = files_in(tmp_path / f"out{agent.cwd}/.git/objects").values()
+    whole = [zlib.decompress(data) for data in objects if data.strip(b"*")]
+    assert len(whole) == len(objects) - 1 and SHORT.encode() not in b"".join(whole)
