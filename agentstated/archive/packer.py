@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 from agentstated.archive import framing, names
 from agentstated.archive.codec import Codec
@@ -19,6 +20,7 @@ from agentstated.archive.records import (
     Summary,
     digest,
 )
+from agentstated.archive.sharing import Twins
 from agentstated.archive.sink import Draft, Sink
 
 BLOCK = 1 << 20
@@ -40,7 +42,7 @@ class Packer:
         self, sink: Sink, codec: Codec, session: str, writer: str, places: dict[str, Place], suffix: str = ""
     ) -> None:
         self._suffix = suffix
-        self.places = places
+        self.places, self.twins = places, Twins()
         self._sink, self._codec, self._session, self._writer = sink, codec, session, writer
         self._prefix = names.session_prefix(session)
         self._draft: Draft | None = None
@@ -67,7 +69,10 @@ class Packer:
             raise ValueError(f"no reader would accept a piece of {len(data)} bytes")
         key = key or digest(data)
         if key not in self.places and key not in self._unplaced:
-            if len(data) >= BLOCK // 4:
+            if key in self.twins.keys and self._unplaced:
+                # After a file that differs, this brings the packs back in step with their twins.
+                self.flush()
+            elif len(data) >= BLOCK // 4:
                 # A large piece gets a block to itself, so that reading it costs nothing else.
                 self._encode_ahead()
             self._unplaced.add(key)
@@ -163,7 +168,10 @@ class Packer:
 
     def _finish_pack(self) -> None:
         name = names.new_pack(self._writer) + self._suffix
-        self._finish(name, self._placed(name), ())
+        placed = self._placed(name)
+        if self._draft and placed:
+            self._draft.twin = partial(self.twins.key, next(iter(placed)))
+        self._finish(name, placed, ())
 
     def _finish(self, name: str, placed: dict[str, Place], needs: Iterable[str]) -> None:
         if self._draft:

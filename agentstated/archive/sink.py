@@ -12,6 +12,8 @@ class Draft(ABC):
     """An object being written. It gets its key last, when it is known to be a pack or a checkpoint."""
 
     size = 0
+    # Gives the key of a stored object that may have the same bytes. It may wait for the store.
+    twin: Callable[[], str | None] | None = None
 
     @abstractmethod
     def write(self, data: bytes) -> None: ...
@@ -41,8 +43,8 @@ class StoreSink(Sink):
     def draft(self) -> Draft:
         return _Buffered(self._put)
 
-    def _put(self, key: str, data: bytes) -> None:
-        self._store.put(key, data)
+    def _put(self, key: str, data: bytes, twin: str | None) -> None:
+        self._store.put_copy(key, data, twin)
 
 
 class DeferredSink(StoreSink):
@@ -64,12 +66,12 @@ class DeferredSink(StoreSink):
             self._store.put(*self._waiting[0])
             self._waiting.popleft()
 
-    def _put(self, key: str, data: bytes) -> None:
+    def _put(self, key: str, data: bytes, twin: str | None) -> None:
         self._waiting.append((key, data))
 
 
 class _Buffered(Draft):
-    def __init__(self, put: Callable[[str, bytes], None]) -> None:
+    def __init__(self, put: Callable[[str, bytes, str | None], None]) -> None:
         self._put = put
         self._parts: list[bytes] = []
 
@@ -78,7 +80,7 @@ class _Buffered(Draft):
         self.size += len(data)
 
     def finish(self, key: str, needs: Collection[str] = ()) -> None:
-        self._put(key, b"".join(self._parts))
+        self._put(key, b"".join(self._parts), self.twin and self.twin())
 
     def discard(self) -> None:
         self._parts.clear()

@@ -1,7 +1,7 @@
 """The order in which spooled objects may go to the store. No I/O and no locking."""
 
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
@@ -23,6 +23,8 @@ class QueuedObject:
     since: float
     # The keys of the packs that must be stored first.
     needs: Collection[str] = ()
+    # See `Draft.twin`. It is forgotten with this process.
+    twin: Callable[[], str | None] | None = None
     # Its bytes, while no file holds them.
     data: bytes | None = None
     sending: bool = False

@@ -68,7 +68,7 @@ class _SpoolDraft(Draft):
 
     def finish(self, key: str, needs: Collection[str] = ()) -> None:
         file = Spooled(0, self._checksum.hexdigest()[:CHECKSUM], key)
-        item = QueuedObject(file, self.size, self._sink.container, time.time(), needs)
+        item = QueuedObject(file, self.size, self._sink.container, time.time(), needs, self.twin)
         if isinstance(self._file, io.BytesIO):
             item.data = self._file.getvalue()
         with self._writing():

@@ -97,7 +97,8 @@ class Uploader:
         try:
             if (data := self._spool.read(item)) is None:
                 return
-            self._store.put(hints.restamp(item.file.key, time.time()), data)
+            twin = item.twin and item.twin()
+            self._store.put_copy(hints.restamp(item.file.key, time.time()), data, twin)
         except Exception as cause:
             error = cause if isinstance(cause, StoreError) else StoreError(f"upload failed: {cause!r}")
             news = str(error) != str(self.error)

@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
+from pathlib import Path
+from stat import S_ISREG
 
 from agentstated.errors import MissingObjectError, StoreError, StoreUnavailableError
 from agentstated.stores.store import Listed, Store
@@ -19,6 +21,8 @@ ABANDONED_AFTER = 86400
 # Small objects may use half of the floor: `prune` has to write a tombstone before it can make room.
 SMALL_OBJECT = 64 << 10
 
+# A hard link shares its date with its source, and `prune` takes a very old pack for an abandoned one.
+_LINKABLE_FOR = 30 * 86400
 _CLOCK_EVERY = 10.0
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _PASSING = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE}
@@ -50,6 +54,23 @@ class FolderStore(Store):
                 with suppress(OSError):
                     os.unlink(partial)
                 raise
+
+    def _copy(self, source: str, key: str, data: bytes) -> bool:
+        partial = os.path.join(self._partial, os.urandom(8).hex())
+        try:
+            os.link(self._path(source), partial, follow_symlinks=False)
+            found = os.lstat(partial)
+            is_usable = S_ISREG(found.st_mode) and self.clock.now() - found.st_mtime < _LINKABLE_FOR
+            if is_usable and found.st_size == len(data) and Path(partial).read_bytes() == data:
+                _move_into_place(partial, self._path(key))
+                return True
+            return False
+        except OSError:
+            return False
+        finally:
+            # A rename onto another link to the same file leaves both.
+            with suppress(OSError):
+                os.unlink(partial)
 
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes:
         with self._explained("read"):

@@ -23,6 +23,9 @@ class RetryingStore(Store):
     def put(self, key: str, data: bytes) -> None:
         self._persist(lambda: self._inner.put(key, data))
 
+    def put_copy(self, key: str, data: bytes, source: str | None) -> bool:
+        return self._persist(lambda: self._inner.put_copy(key, data, source))
+
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes:
         return self._persist(lambda: self._inner.get(key, start, length))
 

@@ -8,7 +8,7 @@ from itertools import groupby, islice
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
-from agentstated.errors import UsageError
+from agentstated.errors import StoreError, UsageError
 from agentstated.settings import S3Settings
 from agentstated.stores.store import Listed, Store
 
@@ -69,6 +69,30 @@ class S3Store(Store):
             self._read_clock(answer["ResponseMetadata"]["HTTPHeaders"].get("date"), asked)
 
         self._request("write to", send, bulk=len(data) > BULK)
+
+    def _copy(self, source: str, key: str, data: bytes) -> bool:
+        import hashlib
+
+        # Under KMS an ETag is no digest, so nothing would show that the source has these bytes.
+        if self._settings.kms_key_id or "kms" in (self._settings.server_side_encryption or ""):
+            return False
+        etag = hashlib.md5(data, usedforsecurity=False).hexdigest()
+
+        def send(client: "S3Client") -> bool:
+            answer = client.copy_object(
+                Bucket=self._bucket,
+                Key=self._prefix + key,
+                CopySource={"Bucket": self._bucket, "Key": self._prefix + source},
+                CopySourceIfMatch=f'"{etag}"',
+                **self._put_options,
+            )
+            # Some stores ignore the condition. The `put` then replaces what they copied.
+            return answer.get("CopyObjectResult", {}).get("ETag", "").strip('"') == etag
+
+        try:
+            return self._request("write to", send)
+        except StoreError:
+            return False
 
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes:
         wanted: dict[str, Any] = {}

@@ -31,6 +31,17 @@ class Store(ABC):
     def put(self, key: str, data: bytes) -> None:
         """Store the whole object or nothing. Returning means that it is durable."""
 
+    def put_copy(self, key: str, data: bytes, source: str | None) -> bool:
+        """As `put`, but if the object `source` has the same bytes, copy it in the store. True if it did."""
+        if source and self._copy(source, key, data):
+            return True
+        self.put(key, data)
+        return False
+
+    def _copy(self, source: str, key: str, data: bytes) -> bool:
+        """False for any failure: a `put` follows, which says what is wrong if anything is."""
+        return False
+
     @abstractmethod
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes:
         """Read an object or a range of it; a negative start reads the last bytes.
