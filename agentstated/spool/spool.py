@@ -15,6 +15,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Protocol
 
@@ -355,7 +356,7 @@ class Spool:
 
     def _free_bytes(self) -> int:
         if time.monotonic() - self._free[0] > 0.01:
-            nearest = next(path for path in (self.folder, *self.folder.parents) if path.exists())
+            nearest = next(path for path in chain([self.folder], self.folder.parents) if path.exists())
             with contextlib.suppress(FileNotFoundError):
                 self._free = time.monotonic(), shutil.disk_usage(nearest).free
         return self._free[1]

@@ -13,6 +13,7 @@ import sys
 import time
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
@@ -239,7 +240,13 @@ class Ledgers:
             return -1
 
     def _path(self, session: str, suffix: str) -> Path:
-        return self._folder / (names.escape_id(session) + suffix)
+        return _file_in(self._folder, session, suffix)
+
+
+@lru_cache(1024)
+def _file_in(folder: Path, session: str, suffix: str) -> Path:
+    """Each checkpoint asks for these, and joining a `Path` takes longer than the system call on it."""
+    return folder / (names.escape_id(session) + suffix)
 
 
 def root(settings: Settings) -> Path:

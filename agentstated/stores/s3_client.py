@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from urllib.parse import unquote_plus, urlsplit
 from xml.etree import ElementTree
 
-import boto3
 from botocore.config import Config
+from botocore.session import Session
 
 from agentstated.settings import S3Settings
 from agentstated.stores.s3_errors import NotS3Error
@@ -36,7 +36,7 @@ class Clients:
         self._settings = settings
         self._timeout = timeout
         self._lock = threading.Lock()
-        self._session: boto3.Session | None = None
+        self._session: Session | None = None
         self._built: dict[bool, S3Client] = {}
 
     def get(self, *, bulk: bool) -> "S3Client":
@@ -47,12 +47,13 @@ class Clients:
             return self._built[bulk]
 
     def _build(self, connect_timeout: float) -> "S3Client":
-        self._session = self._session or boto3.Session(profile_name=self._settings.profile)
+        # boto3's own session makes the same client, but imports a transfer manager that nothing here uses.
+        self._session = self._session or Session(profile=self._settings.profile)
         # Content-MD5 is a signed header and covers the body, so the signature need not hash it again.
         s3: Any = {"payload_signing_enabled": False}
         if self._settings.addressing_style != "auto":
             s3["addressing_style"] = self._settings.addressing_style
-        client = self._session.client(
+        client: S3Client = self._session.create_client(
             "s3",
             region_name=self._settings.region,
             endpoint_url=self._settings.endpoint_url,

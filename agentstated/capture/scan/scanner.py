@@ -43,6 +43,8 @@ class Scanner:
         self.repositories: set[str] = set()
         # The paths of the files that the session holds in place of part of another.
         self.stand_ins: set[str] = set()
+        # The folders of roots that are watched, as is each folder above them.
+        self.watched_towards: set[str] = set()
 
     def concerns(self, scope: Scope, paths: Iterable[str]) -> set[str]:
         return {path for path in paths if path in scope.below or posixpath.dirname(path) in self.folders}
@@ -68,6 +70,7 @@ class Scanner:
     def leave(self, scope: Scope) -> None:
         """Forget the folders that are no longer under any root."""
         self.folders = {path: folder for path, folder in self.folders.items() if under(path, scope.roots)}
+        self.watched_towards = set()
 
     def scan(self, scope: Scope, hinted: Collection[str], *, final: bool) -> Scan:
         """Look at the hinted paths and the roots under them. A `final` scan believes only exact times."""
@@ -85,6 +88,8 @@ class Scanner:
             folder = posixpath.dirname(path)
             if path not in tops and folder in self.folders and not under(folder, paths):
                 tops[path] = self.folders[folder]
+        # An event on a folder may mean that another has taken its place.
+        self.watched_towards = {folder for folder in self.watched_towards if not under(folder, paths)}
         if "/" in paths:
             self.hard_links, self.left_out = {}, set()
         return _Walk(self, scope, final).run(tops)
@@ -466,6 +471,8 @@ class _Walk:
 
     def _watch_towards(self, folder: str) -> bool:
         """Whether a folder exists. As much of it as does is watched, to learn when the rest comes."""
+        if folder in self._scanner.watched_towards:
+            return True
         for path in ("/", *reversed(list(parents(folder))), folder):
             if path not in self._exists:
                 self._exists[path] = path == "/" or self._fs.stat(path) is not None
@@ -473,6 +480,7 @@ class _Walk:
                     self._context.watch(path, bulk=False)
             if not self._exists[path]:
                 return False
+        self._scanner.watched_towards.add(folder)
         return True
 
 
