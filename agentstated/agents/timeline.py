@@ -65,6 +65,9 @@ class Moment:
     # The one that found the call, so that nobody need read the transcripts again.
     timeline: "Timeline | None" = None
 
+    def checkpoint(self, session: Session) -> State:
+        return self.timeline.state_at(self.point) if self.timeline else session.state(self.point)
+
     def cut(self, session: Session, state: State) -> State:
         """The checkpoint's `state`, with the call's transcript ending where the call would begin."""
         if not (call := self.call):
@@ -110,6 +113,7 @@ class Timeline:
         assert state.header and state.point
         self.session, self.state, self._head = session, state, state.point
         self._agent: Agent = agent_named(state.header.provenance.agent)
+        self._last_asked = state
         # By id.
         self.calls: dict[str, Call] = {}
         # By the stored path of a subagent's transcript, the call that started it.
@@ -127,6 +131,12 @@ class Timeline:
         self._steps.sort()
         self._number()
         self._idle = list(self._idle_periods())
+
+    def state_at(self, point: Point) -> State:
+        """The last one asked for is kept, so it must not be changed."""
+        if point != self._last_asked.point:
+            self._last_asked = self.session.state(point)
+        return self._last_asked
 
     def find(self, reference: str) -> Call | None:
         number = reference.removeprefix("#")
@@ -198,7 +208,7 @@ class Timeline:
 
     def _holds(self, point: Point, call: Call) -> bool:
         """Whether a checkpoint's transcript has the call's line."""
-        entry = self.session.state(point).files.get(call.transcript)
+        entry = self.state_at(point).files.get(call.transcript)
         return bool(entry and entry.size > call.offset)
 
     def _replaced(self) -> list[State]:

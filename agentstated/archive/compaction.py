@@ -31,7 +31,7 @@ class Compacted:
 def due(state: State, *, closing: bool) -> bool:
     """A snapshot costs as much as the state is large, so a large state gets them less often."""
     pieces = len(state.files) + len(state.places)
-    return state.depth > (min(max(3, pieces // 2000), 16) if closing else max(64, pieces // 100))
+    return state.depth > (min(max(3, pieces // 2000), 16) if closing else max(64, pieces // 200))
 
 
 def scattered(places: Mapping[str, Place]) -> set[str]:

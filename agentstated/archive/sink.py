@@ -41,7 +41,7 @@ class StoreSink(Sink):
         self._store, self.clock = store, store.clock
 
     def draft(self) -> Draft:
-        return _Buffered(self._put)
+        return BufferedDraft(self._put)
 
     def _put(self, key: str, data: bytes, twin: str | None) -> None:
         self._store.put_copy(key, data, twin)
@@ -70,7 +70,9 @@ class DeferredSink(StoreSink):
         self._waiting.append((key, data))
 
 
-class _Buffered(Draft):
+class BufferedDraft(Draft):
+    """It is held in memory, and given to `put` with its key and its twin's."""
+
     def __init__(self, put: Callable[[str, bytes, str | None], None]) -> None:
         self._put = put
         self._parts: list[bytes] = []

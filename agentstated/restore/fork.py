@@ -1,9 +1,11 @@
-"""New sessions that begin as a moment of another, and share nothing with it in the store."""
+"""New sessions that begin as a moment of another, and refer to nothing of it in the store."""
 
 import os
 import re
 import tempfile
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack
 from typing import IO, NamedTuple
 from uuid import UUID, uuid4, uuid5
@@ -16,18 +18,20 @@ from agentstated.agents.timeline import Moment, lines, transcripts_of
 from agentstated.archive import names
 from agentstated.archive.content import packing_order
 from agentstated.archive.layout import escape
-from agentstated.archive.packer import BLOCK, Members, Packer
+from agentstated.archive.packer import BLOCK, Packer
 from agentstated.archive.parallel import ahead
-from agentstated.archive.records import Entry, Provenance, Summary
+from agentstated.archive.records import Entry, Place, Provenance, Summary
 from agentstated.archive.session import Session
-from agentstated.archive.sink import Sink
+from agentstated.archive.sink import BufferedDraft, Draft, Sink
 from agentstated.archive.state import State
 from agentstated.archive.writer import Writer
+from agentstated.background import aside
 from agentstated.errors import ThinnedError
 
 FORKED_FROM = "forked-from"
-# Each fork in the making holds a pack in memory.
+# Each fork in the making holds its list of files, and perhaps a pack of its transcript, in memory.
 _AT_ONCE = 12
+_PACKS_AT_ONCE = 3
 # Forking is not speaking, so a fork ranks this many seconds behind the moment that it copies.
 _BEHIND = 0.01
 # Only an id of this length is replaced inside a transcript. Another would move the masks.
@@ -44,7 +48,7 @@ def fork(
     session: Session, moment: Moment, sink: Sink, host: str, workspace: str | None, count: int
 ) -> Iterator[str]:
     """The id of each new session, once the store has all of it."""
-    state = moment.cut(session, session.state(moment.point)).copy()
+    state = moment.cut(session, moment.checkpoint(session)).copy()
     assert state.header
     if any(map(state.thinned, state.files.values())):
         raise ThinnedError(f"prune has thinned checkpoint {moment.point.id}: fork from a later one")
@@ -72,24 +76,60 @@ def fork(
         for first in range(0, count, _AT_ONCE):
             ids = (str(uuid4()) for _ in range(min(_AT_ONCE, count - first)))
             writers = [Writer(sink, session.objects.codec, new, State(), provenance) for new in ids]
-            shared = _SharedPacker(sink, session, writers)
+            forks = _EveryFork(sink, writers)
+            packer = Packer(forks, session.objects.codec, writers[0].session, writers[0].id, {})
+            if provenance.workspace == source.workspace:
+                packer.twins.add(session.id, state.places)
             for (key, _), data in zip(pieces, session.read(state, pieces), strict=True):
-                shared.add(data, key)
-            shared.flush()
+                packer.add(data, key)
+            packer.flush()
+            forks.share(packer.places)
             yield from ahead(
                 lambda w: _commit(w, session, state, transcripts, old_ids, provenance, sink), writers
             )
 
 
-class _SharedPacker(Packer):
-    """Compresses and encrypts each block once, and hands it to the packer of every fork."""
+class _EveryFork(Sink):
+    """Gives each pack to every fork, under a name of its own. The others copy that of the first."""
 
-    def __init__(self, sink: Sink, session: Session, writers: Sequence[Writer]) -> None:
-        super().__init__(sink, session.objects.codec, session.id, "", {})
-        self._packers = [writer.packer for writer in writers]
+    def __init__(self, sink: Sink, writers: Sequence[Writer]) -> None:
+        self._sink, self.clock, self._writers = sink, sink.clock, writers
+        # By a pack's name in the first fork, its name in each.
+        self._names: dict[str, list[str]] = {}
+        self._sending: deque[Future[None]] = deque()
 
-    def add_block(self, block: bytes, members: Members) -> None:
-        list(ahead(lambda packer: packer.add_block(block, members), self._packers))
+    def draft(self) -> Draft:
+        return BufferedDraft(self._put)
+
+    def share(self, places: Mapping[str, Place]) -> None:
+        """Wait until every pack is stored, and give each fork the first one's places under its own names."""
+        self._wait(0)
+        for index, writer in enumerate(self._writers):
+            for key, (name, offset, length, start) in places.items():
+                writer.packer.places[key] = self._names[name][index], offset, length, start
+
+    def _put(self, key: str, data: bytes, twin: str | None) -> None:
+        first, *others = self._writers
+        packs = {names.session_prefix(writer.session): names.new_pack(writer.id) for writer in others}
+        name = key.removeprefix(names.session_prefix(first.session))
+        self._names[name] = [name, *packs.values()]
+
+        def store(to: str, source: str | None) -> None:
+            draft = self._sink.draft()
+            draft.twin = lambda: source
+            draft.write(data)
+            draft.finish(to)
+
+        def send() -> None:
+            store(key, twin)
+            list(ahead(lambda prefix: store(prefix + packs[prefix], key), packs))
+
+        self._wait(_PACKS_AT_ONCE - 1)
+        self._sending.append(aside(send))
+
+    def _wait(self, leave: int) -> None:
+        while len(self._sending) > leave:
+            self._sending.popleft().result()
 
 
 def _copy(

@@ -161,3 +161,13 @@ def test_a_write_tells_the_stores_time(store, skew):
     store.put("k", b"")
     assert store.clock.known
     assert store.clock.offset == (pytest.approx(-skew, abs=5) if skew else 0)
+
+
+def test_a_copy_is_made_only_of_the_same_bytes_and_outlives_its_source(store):
+    store.put("a/source", b"same")
+    store.put("a/other", b"else")
+    for key, source in (("b/1", "a/source"), ("b/2", "a/other"), ("b/3", "a/missing"), ("b/4", None)):
+        assert store.put_copy(key, b"same", source) == (source == "a/source")
+    store.put_copy("b/1", b"same", "a/source")
+    store.delete(["a/source"])
+    assert [store.get(key) for key in keys(store, "b/")] == [b"same"] * 4
