@@ -16,9 +16,11 @@ class Tool:
         self.bucket, self.home, self.root = bucket, Path(home), Path(root)
         self.home.mkdir()
 
+    def variables(self):
+        return {"PATH": os.environ["PATH"], "HOME": str(self.home)} | self.bucket.aws_env | self.environment()
+
     def run(self, *command):
-        inherited = {"PATH": os.environ["PATH"], "HOME": str(self.home)}
-        return measure(command, inherited | self.bucket.aws_env | self.environment())
+        return measure(command, self.variables())
 
 
 class Agentstated(Tool):

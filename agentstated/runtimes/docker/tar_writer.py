@@ -162,21 +162,24 @@ class TarWriter:
             member.type = tarfile.LNKTYPE
         member.uid, member.gid = step.uid, step.gid
         member.mtime = (step.mtime_ns or time.time_ns()) // 10**9
+        member.size = step.size if member.isreg() else 0
         start = archive.tell()
         try:
-            # The size is known only afterwards, and in this format it does not change the header's length.
             body = start + archive.write(member.tobuf(tarfile.GNU_FORMAT))
             if member.isreg():
                 archive.writelines(pieces(step))
-                member.size = archive.tell() - body
-                archive.write(bytes(-member.size % tarfile.BLOCKSIZE))
-                archive.seek(start)
-                archive.write(member.tobuf(tarfile.GNU_FORMAT))
+                size = archive.tell() - body
+                archive.write(bytes(-size % tarfile.BLOCKSIZE))
+                if size != member.size:
+                    # In this format, the size does not change the header's length.
+                    member.size = size
+                    archive.seek(start)
+                    archive.write(member.tobuf(tarfile.GNU_FORMAT))
+                    archive.seek(0, os.SEEK_END)
         except OSError:
             archive.truncate(start)
+            archive.seek(start)
             raise
-        finally:
-            archive.seek(0, os.SEEK_END)
         paths.append(step.path)
         if member.isreg():
             self._members[step.path] = base, member.name
