@@ -36,13 +36,13 @@ class Twins:
             if offset == start == 0 and name.startswith(names.PACKS) and names.holds_data(name):
                 self.keys[piece] = prefix + name
 
-    def search(self, newest_first: Callable[[], Iterable[Session]], workspace: str, own: str) -> None:
+    def search(self, newest_first: Callable[[str], Iterable[Session]], workspace: str, own: str) -> None:
         """Add, in the background and once, the packs of the workspace's newest other session of any size."""
 
         def run() -> None:
             # Whatever goes wrong here, the packs are uploaded.
             with suppress(Error):
-                for session in islice((s for s in newest_first() if s.id != own), _SESSIONS_ASKED):
+                for session in islice((s for s in newest_first(workspace) if s.id != own), _SESSIONS_ASKED):
                     head = session.branch(workspace=workspace).head
                     summary = session.header(head).summary
                     if summary.size >= WORTH_SHARING and summary.files <= _MOST_FILES:

@@ -9,6 +9,7 @@ from stat import S_ISDIR, S_ISREG
 
 from agentstated.agents.base import Agent
 from agentstated.archive.records import CONVERSATION, Skip
+from agentstated.archive.sharing import WORTH_SHARING
 from agentstated.capture.checkpointer import Checkpointer
 from agentstated.capture.context import ContainerContext, Pass
 from agentstated.capture.queue import LONGEST_DEFERRAL, Change, ChangeQueue, bulky
@@ -374,7 +375,18 @@ class SessionFiles:
             self._fs.expect_reads(reads)
         for base in {found.folder.base for _, found in files if found.may_be_base}:
             base.expect_reads([f.path for _, f in files if f.may_be_base and f.folder.base is base])
+        if queue is self.work and sum(f.stat.size for _, f in files if not f.may_be_base) >= WORTH_SHARING:
+            self._expect_twins()
         return (self._fs.mapped_inodes() if files and queue is self.work else None) or ()
+
+    def _expect_twins(self) -> None:
+        """Another session of the workspace may have stored these files. Encrypted packs are never alike."""
+        destination, writer = self._context.destination, self.checkpointer.writer
+        if not destination.codec.fingerprints:
+            workspace = self._context.container.workspace.name
+            writer.packer.twins.search(destination.archive.newest_first, workspace, writer.session)
+            # A pack that began with some of the conversation would have no twin.
+            writer.packer.flush()
 
     def _read_originals(self) -> Iterator[bool]:
         originals = self._reader.originals
