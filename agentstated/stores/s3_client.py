@@ -53,7 +53,7 @@ class Clients:
         s3: Any = {"payload_signing_enabled": False}
         if self._settings.addressing_style != "auto":
             s3["addressing_style"] = self._settings.addressing_style
-        client: S3Client = self._session.create_client(
+        client: Any = self._session.create_client(
             "s3",
             region_name=self._settings.region,
             endpoint_url=self._settings.endpoint_url,
@@ -75,7 +75,7 @@ class Clients:
         events.register("before-parse.s3.GetObject", _skip_date)
         events.register("before-parse.s3.ListObjectsV2", _parse_listing)
         self.endpoint = urlsplit(client.meta.endpoint_url).netloc.rpartition("@")[2]
-        return client
+        return cast("S3Client", client)
 
 
 def content_md5(data: bytes) -> str:
