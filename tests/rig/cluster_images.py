@@ -21,7 +21,7 @@ from tests.rig import images
 from tests.rig.host import PROJECT
 from tests.rig.node import PAUSE_IMAGE
 
-AGENT_IMAGE, PRODUCT_IMAGE = "rig.invalid/agent:1", "rig.invalid/agentstated:1"
+AGENT_IMAGE, PRODUCT_IMAGE = "localhost/agent:1", "localhost/agentstated:1"
 _SITE = "/opt/site"
 _UNUSED = re.compile(
     r"/(site-packages|dist-packages|test|idlelib|tkinter|ensurepip|config-[^/]*)/|\.opt-.\.pyc$"

@@ -17,7 +17,7 @@ from pathlib import Path
 
 ADDRESS, SERVICE_ADDRESS, POD_RANGE = "10.77.0.1", "10.78.0.1", "10.79.0.0/16"
 NAME = "node"
-PAUSE_IMAGE = "rig.invalid/pause:1"
+PAUSE_IMAGE = "localhost/pause:1"
 CGROUPS = Path("/sys/fs/cgroup")
 # The kubelet would set these for the whole machine. It is shown files that already have its values.
 KERNEL_SETTINGS = {
