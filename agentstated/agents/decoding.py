@@ -1,18 +1,19 @@
 """Reads the JSON that an agent writes, which may be torn, damaged or hostile."""
 
 import codecs
-import re
 from datetime import datetime
 from typing import TypeVar
 
 import msgspec
 
+from agentstated import regex
+
 T = TypeVar("T")
 
 # JavaScript writes half a surrogate pair when it cuts a string short, and msgspec refuses that.
 # Escaped backslashes and whole pairs are matched too, so that they are stepped over.
-_ESCAPE = re.compile(rb"(?i)\\(?:\\|ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(ud[89a-f][0-9a-f]{2}))")
-_SECRET_KEY = re.compile(r"(?i)(?:token|secret|key|password)$")
+_ESCAPE = regex.lazy(rb"(?i)\\(?:\\|ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(ud[89a-f][0-9a-f]{2}))")
+_SECRET_KEY = regex.lazy(r"(?i)(?:token|secret|key|password)$")
 _SHORTEST_TOKEN = 8
 
 

@@ -1,19 +1,20 @@
 """What a line of any agent's transcript means to a reader."""
 
-import re
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
+
+from agentstated import regex
 
 EventKind = Literal[
     "prompt", "reply", "thinking", "tool_call", "tool_result", "subagent", "compaction", "system"
 ]
 
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
-_BASE64 = re.compile(r"[A-Za-z0-9+/]+={0,2}")
+_BASE64 = regex.lazy(r"[A-Za-z0-9+/]+={0,2}")
 # Colours, cursor movements, hyperlinks and character sets.
-_TERMINAL_CODES = re.compile(r"\x1b(?:\[[0-9;:?]{0,60}[A-Za-z]|\]8;[^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)|\(B)")
+_TERMINAL_CODES = regex.lazy(r"\x1b(?:\[[0-9;:?]{0,60}[A-Za-z]|\]8;[^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)|\(B)")
 
 
 class Image(Struct, frozen=True):

@@ -1,16 +1,16 @@
 """Stored paths. Each starts with an anchor, so that a session can move to another home, slug or folder."""
 
 import os
-import re
 from functools import cached_property
 from urllib.parse import unquote_to_bytes
 
 from msgspec import Struct
 
+from agentstated import regex
 from agentstated.errors import DamagedError
 
-_UNSAFE = re.compile("[%\x00-\x1f\x7f\udc80-\udcff]")
-_ESCAPING = re.compile(r"(?:^|/)\.{0,2}(?:/|$)|\x00")
+_UNSAFE = regex.lazy("[%\x00-\x1f\x7f\udc80-\udcff]")
+_ESCAPING = regex.lazy(r"(?:^|/)\.{0,2}(?:/|$)|\x00")
 
 
 def escape(path: str) -> str:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
+from agentstated import regex
 from agentstated.archive.records import digest
 from agentstated.errors import UsageError
 
@@ -31,15 +32,15 @@ LATE = "late"
 
 MAX_ID = 80
 _LAST = 9_999_999_999
-_MARK = re.compile(
+_MARK = regex.lazy(
     r"marks/(?P<writer>[0-9a-f]{16})\.(?P<sequence>[0-9]{10})(?=\.)(?:(?P<snapshot>\.snapshot)|"
     r"(?:\.start-(?P<workspace>[0-9a-f]{16})(?:\.(?P<link>from|after)-(?P<parent>[0-9a-f]{16}))?"
     r"(?:\.lane-(?P<lane>[0-9a-z]{1,12}))?)?(?P<close>\.close)?)"
 )
-_LOGGED = re.compile(r"log/([0-9a-f]{16})\.([0-9]{10})")
-_PACK = re.compile(r"packs/[0-9a-f]{16}\.[0-9a-f]{16}(?:\.kept)?")
-_OWNED = re.compile(r"(?:log/|packs/|marks/(?:rollup\.|thinned\.)?)([0-9a-f]{16})\.")
-_ID = re.compile(r"(?:[A-Za-z0-9-]|_[0-9a-f]{2})+")
+_LOGGED = regex.lazy(r"log/([0-9a-f]{16})\.([0-9]{10})")
+_PACK = regex.lazy(r"packs/[0-9a-f]{16}\.[0-9a-f]{16}(?:\.kept)?")
+_OWNED = regex.lazy(r"(?:log/|packs/|marks/(?:rollup\.|thinned\.)?)([0-9a-f]{16})\.")
+_ID = regex.lazy(r"(?:[A-Za-z0-9-]|_[0-9a-f]{2})+")
 
 
 class Start(NamedTuple):

@@ -11,7 +11,7 @@ import os
 from argparse import ArgumentParser, Namespace
 
 from agentstated import config
-from agentstated.agents.registry import AGENTS
+from agentstated.agents.names import NAMES
 from agentstated.cli import filters, terminal
 from agentstated.cli.tenants import EachStore
 from agentstated.daemon.systemd import SERVICE_DIR
@@ -27,9 +27,7 @@ SHOWN = 50
 
 def configure(parser: ArgumentParser) -> None:
     filters.add_filters(parser)
-    parser.add_argument(
-        "--agent", choices=[agent.name for agent in AGENTS], help="only this agent's sessions"
-    )
+    parser.add_argument("--agent", choices=NAMES, help="only this agent's sessions")
     amount = parser.add_mutually_exclusive_group()
     amount.add_argument("--limit", metavar="N", type=filters.count, help=f"the newest N (default: {SHOWN})")
     amount.add_argument("--all", action="store_true", help="every session")

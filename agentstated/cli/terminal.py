@@ -1,19 +1,20 @@
 """Output for people and for programs. Text from containers must never drive the terminal."""
 
 import os
-import re
 import sys
 import time
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Literal, NoReturn, Self
+
+from agentstated import regex
 
 if TYPE_CHECKING:
     from tqdm import tqdm
 
 # Controls, lone surrogates from file names, and the marks that reorder text.
 _UNSAFE = "\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u2028\u2029\ud800-\udfff"
-_IN_TEXT = re.compile(f"[{_UNSAFE}]")
-_IN_LINE = re.compile(f"[\t\n{_UNSAFE}]")
+_IN_TEXT = regex.lazy(f"[{_UNSAFE}]")
+_IN_LINE = regex.lazy(f"[\t\n{_UNSAFE}]")
 _STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36}
 _QUIET_SECONDS = 1.0
 _NAMED = 3

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
+from agentstated import regex
 from agentstated.git.config import Config
 from agentstated.git.parsing import Budget
 from agentstated.git.patterns import Patterns, lines_of
@@ -15,8 +16,8 @@ MAX_RULES = 1 << 20
 _MAX_LINE = 2048
 _WANTED = (b"text", b"crlf", b"eol", b"filter", b"ident", b"working-tree-encoding")
 _SET, _UNSET, _UNSPECIFIED = b"+", b"-", b"!"
-_LINE = re.compile(rb'\s*+(?:"((?:[^"\\]|\\.)*+)"|(\S++))(.*)')
-_LFS_POINTER = re.compile(rb"version https://git-lfs\S++\noid sha256:([0-9a-f]{64})\nsize (\d{1,18})\n")
+_LINE = regex.lazy(rb'\s*+(?:"((?:[^"\\]|\\.)*+)"|(\S++))(.*)')
+_LFS_POINTER = regex.lazy(rb"version https://git-lfs\S++\noid sha256:([0-9a-f]{64})\nsize (\d{1,18})\n")
 _CONTROL = bytes({*range(32), 127} - {*b"\b\t\x1b\f\r\n"})
 
 Rules = dict[bytes, Patterns[bytes]]

@@ -1,13 +1,13 @@
 """A git checkout inside a container, read as plain files. Git itself is never run."""
 
 import posixpath
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from stat import S_ISDIR
 from typing import Self
 
+from agentstated import regex
 from agentstated.fs.base import Filesystem
 from agentstated.git.config import MAX_CONFIG, Config
 from agentstated.git.history import History
@@ -29,12 +29,12 @@ from agentstated.paths import within
 
 _MAX_WORKTREES = 1000
 # What git rebuilds, and what would run code.
-_UNNEEDED = re.compile(
+_UNNEEDED = regex.lazy(
     r"(?:^|/)(?:hooks/|lfs/(?!objects/)|objects/info/(?!alternates)"
     r"|objects/pack/(?:multi-pack-index|tmp_|[^/]*\.bitmap$))"
 )
 # In a git folder, the files that no cached answer rests on.
-_INCIDENTAL = re.compile(r"objects/[0-9a-f]{2}(?:/|$)|hooks/|logs/(?!refs/stash)|COMMIT_EDITMSG$")
+_INCIDENTAL = regex.lazy(r"objects/[0-9a-f]{2}(?:/|$)|hooks/|logs/(?!refs/stash)|COMMIT_EDITMSG$")
 
 
 def is_lock(path: str) -> bool:

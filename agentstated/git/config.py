@@ -4,17 +4,18 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 
+from agentstated import regex
 from agentstated.git.parsing import UnreadableError
 
 MAX_CONFIG = 1 << 20
-_STATEMENT = re.compile(
+_STATEMENT = regex.lazy(
     r"""\s*+(?: [#;][^\n]*+ | \Z
     | \[ (?P<section>[\w.-]++) (?:[ \t]++"(?P<subsection>(?:[^"\\\n]|\\.)*+)")? \]
     | (?P<name>[A-Za-z][\w-]*+) [ \t]*+
       (?:=(?P<value>(?:[^"\\\n#;]|\\[\s\S]|"(?:[^"\\\n]|\\[\s\S])*+")*+))? (?![^\n#;]) )""",
     re.VERBOSE | re.ASCII,
 )
-_PLAIN = re.compile(r"[\w/:@.+*~-]+")
+_PLAIN = regex.lazy(r"[\w/:@.+*~-]+")
 _ESCAPES = {"n": "\n", "t": "\t", "b": "\b", "\n": ""}
 _KNOWN_EXTENSIONS = {
     "objectformat": ("sha1", "sha256"),

@@ -6,7 +6,6 @@ The libraries that do this open host paths, and inflate without a bound.
 import hashlib
 import os
 import posixpath
-import re
 import struct
 import zlib
 from bisect import bisect_left
@@ -14,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
+from agentstated import regex
 from agentstated.fs.base import File, Filesystem
 from agentstated.git.parsing import Budget, UnreadableError, object_id, parsing, pointed, read_whole, varint
 
@@ -31,9 +31,9 @@ _OFFSET_DELTA, _REF_DELTA = 6, 7
 _PACK_INDEX = b"\xfftOc\0\0\0\2"
 _FAN_OUT = struct.Struct(">256I")
 _IDS_START = len(_PACK_INDEX) + _FAN_OUT.size
-_TREE_ENTRY = re.compile(rb"([0-7]{5,6}) ([^\0/]{1,255})\0")
-_COMMIT = re.compile(rb"tree (\w{40,64})\n((?:parent \w{40,64}\n){0,1000})")
-_COMMITTED = re.compile(rb"\ncommitter [^\n>]*+> (\d{1,18})")
+_TREE_ENTRY = regex.lazy(rb"([0-7]{5,6}) ([^\0/]{1,255})\0")
+_COMMIT = regex.lazy(rb"tree (\w{40,64})\n((?:parent \w{40,64}\n){0,1000})")
+_COMMITTED = regex.lazy(rb"\ncommitter [^\n>]*+> (\d{1,18})")
 
 
 class GitObject(NamedTuple):

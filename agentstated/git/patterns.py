@@ -10,15 +10,17 @@ import string
 from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
+from agentstated import regex
+
 T = TypeVar("T")
 
 # The size of one compiled expression. Python's other threads cannot run during a match.
 _BATCH = 4096
 # No path is longer, so no longer pattern is needed.
 _MAX_PATTERN = 4096
-_SPECIAL = re.compile(rb"[*?\[\\]")
-_TOKEN = re.compile(rb"(?s)\*+|\\.|\[[!^]?+\]?+(?:\[:[a-z]*+:\]|\\.|[^\]\\])*+\]|.")
-_MEMBER = re.compile(rb"(?s)\[:([a-z]*):\]|\\?(.)(?:-\\?(.))?")
+_SPECIAL = regex.lazy(rb"[*?\[\\]")
+_TOKEN = regex.lazy(rb"(?s)\*+|\\.|\[[!^]?+\]?+(?:\[:[a-z]*+:\]|\\.|[^\]\\])*+\]|.")
+_MEMBER = regex.lazy(rb"(?s)\[:([a-z]*):\]|\\?(.)(?:-\\?(.))?")
 _GRAPHIC = string.ascii_letters + string.digits + string.punctuation
 _CLASSES = {
     b"alnum": string.ascii_letters + string.digits,

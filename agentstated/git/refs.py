@@ -1,10 +1,10 @@
 """A repository's refs and their logs, kept as files or as reftables."""
 
 import os
-import re
 from collections.abc import Iterator
 from stat import S_ISDIR
 
+from agentstated import regex
 from agentstated.fs.base import Filesystem
 from agentstated.git.parsing import Budget, first_line, object_id, parsing, read_whole
 from agentstated.git.reftable import SYMBOLIC, LogEntry, Table
@@ -14,12 +14,12 @@ _MAX_MEMORY = 64 << 20
 _ENTRY_OVERHEAD = 200
 # A file costs more to read than a line, so at most about 60,000 refs can be loose.
 _FILE_COST = 1024
-_PACKED = re.compile(rb"([0-9a-f]{40}(?:[0-9a-f]{24})?) (refs/[^\s]{1,4096})")
-_LOGGED = re.compile(
+_PACKED = regex.lazy(rb"([0-9a-f]{40}(?:[0-9a-f]{24})?) (refs/[^\s]{1,4096})")
+_LOGGED = regex.lazy(
     rb"([0-9a-f]{40,64}) ([0-9a-f]{40,64}) ([^<]*+)<([^>]*+)> (\d{1,18}) ([-+]\d{4})(?:\t(.*))?"
 )
 # A ref's name becomes a path.
-_BAD_NAME = re.compile(r"/\.|//|[\0-\x20]|/$|\.lock$")
+_BAD_NAME = regex.lazy(r"/\.|//|[\0-\x20]|/$|\.lock$")
 # Beside these, FETCH_HEAD and MERGE_HEAD are lists, and files in either form.
 _ROOT_REFS = ("HEAD", "ORIG_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD", "BISECT_HEAD")
 _OWN = ("refs/bisect/", "refs/worktree/", "refs/rewritten/")

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
 
+from agentstated import regex
 from agentstated.redact.env import NameKind, name_kind
 from agentstated.redact.jsonl import Span
 from agentstated.redact.randomness import is_placeholder, is_random
@@ -27,7 +28,7 @@ _BREAK = rb"(?:(?:\\{1,4}r|\r)?(?:\\{1,4}n|\n)(?:[ ]{0,8}[0-9]{1,6}(?:\\{1,4}t|\
 # Printable ASCII, up to a quote or an escape.
 _VALUE = rb"(?:[!#-&(-\[\]-_a-~]|\\{1,4}/){6,128}+"
 # What is left of a longer one. It is matched only once the start has been judged a secret.
-_REST = re.compile(rb"(?:[\w+/=.~%:-]++|\\{1,4}/)*+")
+_REST = regex.lazy(rb"(?:[\w+/=.~%:-]++|\\{1,4}/)*+")
 _LONG, _LONGEST = 128, 8192
 _PARTS = {
     b"QUOTE": _QUOTE,
@@ -55,34 +56,34 @@ _USER_INFO = rb"""(?x) :(?:\\{0,4}/){2} (?P<user>[\w.%+@-]{0,100}?)
 """
 # It ends at the next such header, so that no stretch is gone through twice.
 _COOKIES = rb"(?i)cookie(?:QUOTE?:| ) ?QUOTE?(?P<all>(?:(?!cookie[: ])[ !#-&(-\[\]-~]){20,4096}+)"
-_NAME_START = re.compile(rb"(?:(?<=\\[nrt])|(?<![\w.\\-]))[\w.-]*+\Z")
-_WORD_BEFORE = re.compile(rb"(?i)(?:api|access|secret|private|license) \Z")
+_NAME_START = regex.lazy(rb"(?:(?<=\\[nrt])|(?<![\w.\\-]))[\w.-]*+\Z")
+_WORD_BEFORE = regex.lazy(rb"(?i)(?:api|access|secret|private|license) \Z")
 # What follows a value that is not in quotes, and is not part of it.
-_END = re.compile(rb"</|\]\]>|[&;](?=[A-Za-z_ ]{2,24}=)|[,;.)\]}>]{1,8}\Z")
+_END = regex.lazy(rb"</|\]\]>|[&;](?=[A-Za-z_ ]{2,24}=)|[,;.)\]}>]{1,8}\Z")
 # The start of an expression, a template or a path.
-_REFERENCE = re.compile(
+_REFERENCE = regex.lazy(
     rb"\$[{(]|\{\{|[#%]\{|%\(|<[\w%]+[ >_-]|&(?:#|lt;|quot;)|[\[{(][\w.]*[\]})]?\Z|\([a-z-]+\)\Z|[~.]{0,2}/[a-z.]{2,12}/|[a-z][a-z0-9+]*://"
     rb"|[$%][A-Z][A-Z0-9]*_|0[xX][0-9A-Fa-f]{1,16}[uUlL]*\b|arn:aws|sha[0-9]+[:-]|pk_(?:live|test)_|ssh-|-----|\*{4}"
     rb"|(?i:string|text|int|id)!|\+[A-Za-z_][\w.]*[(+]"
     rb"|%[.*0-9]+s|[*&]*(?:u?int|float|char)(?:8|16|32|64)(?:_t)?\b"
     rb"|.*(?:\(\?[:!=P]|\[\^?(?:[a-zA-Z]-[a-zA-Z]|0-9)|%[sd]\b.*%[sd]\b)"
 )
-_CODE = re.compile(
+_CODE = regex.lazy(
     rb"[-!&*@$(\[{:]{0,2}(?:[a-z_]+[0-9]{0,3}|[A-Z_]+[0-9]{0,3}|_*[A-Za-z][a-z]+(?:[A-Z][a-z]+|[0-9]{1,3})*)"
     rb"(?:_[A-Za-z0-9]+)*(?:[(\[<,=]|(?:\??\.|->|::)[A-Za-z_])"
 )
-_OPERATORS = re.compile(rb"[(\[{].*[)\]},]|[)\]}].*[(\[{]|\|\||&&|==[^=]|,\w+[:=]|\A(?:\*\w+\(|/\^)")
-_CALL = re.compile(rb"[a-z_][a-z0-9_.]{2,}\(")
-_POINTER = re.compile(rb"[&*]+[a-z]\w*[A-Z][a-z]{2}\w*\{?\Z|[A-Za-z_][\w.]*\{\Z")
-_BASE64_KEY = re.compile(rb"(?=.*[a-z])(?=.*[A-Z])[\w+/=.-]+")
-_IDENTIFIER = re.compile(rb"[-$@&*:]{0,2}(?:[a-z0-9]*(?:[_.-]+[a-z0-9]+)+|[A-Z0-9]*(?:[_.-]+[A-Z0-9]+)+)_*")
-_LONG_WORD = re.compile(rb"[A-Za-z0-9]{12}")
-_VERB = re.compile(rb"pass|Pass[A-Z].*|.*[a-z]Pass")
-_LAST_WORD = re.compile(rb"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_UUID = re.compile(rb"(?i)[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_WITH_DIGIT = re.compile(rb"(?=.*[A-Za-z]{2}).*[0-9]")
-_CHOSEN = re.compile(rb"(?=.*[A-Za-z]{2})(?:.*[0-9]|.+[!#$%]\Z|.*[a-z][@$!][a-z])")
-_OF_PASSWORDS = re.compile(rb"(?i)_pass|pass(?:word|wd)[0-9]\Z|\Z(?<=[a-z]64)|[(\[{]|%[0-9.]*[sdr]|utf-?8")
+_OPERATORS = regex.lazy(rb"[(\[{].*[)\]},]|[)\]}].*[(\[{]|\|\||&&|==[^=]|,\w+[:=]|\A(?:\*\w+\(|/\^)")
+_CALL = regex.lazy(rb"[a-z_][a-z0-9_.]{2,}\(")
+_POINTER = regex.lazy(rb"[&*]+[a-z]\w*[A-Z][a-z]{2}\w*\{?\Z|[A-Za-z_][\w.]*\{\Z")
+_BASE64_KEY = regex.lazy(rb"(?=.*[a-z])(?=.*[A-Z])[\w+/=.-]+")
+_IDENTIFIER = regex.lazy(rb"[-$@&*:]{0,2}(?:[a-z0-9]*(?:[_.-]+[a-z0-9]+)+|[A-Z0-9]*(?:[_.-]+[A-Z0-9]+)+)_*")
+_LONG_WORD = regex.lazy(rb"[A-Za-z0-9]{12}")
+_VERB = regex.lazy(rb"pass|Pass[A-Z].*|.*[a-z]Pass")
+_LAST_WORD = regex.lazy(rb"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_UUID = regex.lazy(rb"(?i)[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_WITH_DIGIT = regex.lazy(rb"(?=.*[A-Za-z]{2}).*[0-9]")
+_CHOSEN = regex.lazy(rb"(?=.*[A-Za-z]{2})(?:.*[0-9]|.+[!#$%]\Z|.*[a-z][@$!][a-z])")
+_OF_PASSWORDS = regex.lazy(rb"(?i)_pass|pass(?:word|wd)[0-9]\Z|\Z(?<=[a-z]64)|[(\[{]|%[0-9.]*[sdr]|utf-?8")
 
 
 @cache

@@ -3,6 +3,8 @@
 import re
 from functools import lru_cache
 
+from agentstated import regex
+
 CREDENTIAL_FOLDER = "credential folder"
 CREDENTIAL_FILE = "credential file"
 
@@ -13,7 +15,7 @@ _CREDENTIAL_SUBFOLDERS = tuple(
     f"/.config/{name}/" for name in ("gcloud", "gh", "glab-cli", "op", "rclone", "sops")
 )
 
-_CREDENTIAL_NAME = re.compile(
+_CREDENTIAL_NAME = regex.lazy(
     r"""(?:
         \.env(?:\..*)? | \.envrc | \.dev\.vars
       | \.?(?:prod(?:uction)?|staging|dev(?:elopment)?|local|secrets?|credentials)\.env
@@ -31,25 +33,25 @@ _CREDENTIAL_ENDINGS = (
     "/.codex/auth.json",
 )
 _EXAMPLES = frozenset({"example", "sample", "template", "dist", "tmpl", "tpl"})
-_TEMPORARY = re.compile(r"\.tmp\.[0-9]+\.[0-9a-f]+\Z")
+_TEMPORARY = regex.lazy(r"\.tmp\.[0-9]+\.[0-9a-f]+\Z")
 
 # OpenSSL puts "Bag Attributes" or curve parameters before a key, and a bundle may put certificates there.
-_PRIVATE_KEY = re.compile(
+_PRIVATE_KEY = regex.lazy(
     rb"(?:\xef\xbb\xbf)?(?:\s++|#[^\n]*+|(?:Bag|Key) Attributes[^\n]*+(?:\n[ \t][^\n]*+)*+"
     rb"|(?:subject|issuer)=[^\n]*+"
     rb"|-----BEGIN (?:EC PARAMETERS|CERTIFICATE)-----[^-]*+-----END [A-Z ]++-----)*+"
     rb"(?:-----BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY(?: BLOCK)?-----|---- BEGIN SSH2 ENCRYPTED PRIVATE KEY"
     rb"|PuTTY-User-Key-File-[0-9]|AGE-SECRET-KEY-1)"
 )
-_SERVICE_ACCOUNT = re.compile(rb'\s*+\{[^{]*?"private_key"\s*+:\s*+"-----BEGIN ')
+_SERVICE_ACCOUNT = regex.lazy(rb'\s*+\{[^{]*?"private_key"\s*+:\s*+"-----BEGIN ')
 
 _GIT_NAMES = ("/config", "/config.worktree", "/FETCH_HEAD")
-_EXTRA_HEADER = re.compile(
+_EXTRA_HEADER = regex.lazy(
     rb"(?im)^([ \t]*+\[[^\n]*?\])?[ \t]*+extraheader[ \t]*+=(?:\\\r?\n|\\.|[^\n])*+(\n?)"
 )
-_USER_INFO = re.compile(rb"(?i)(https?)?://([^\s/\"]*)@")
-_TOKEN_AS_USER = re.compile(rb"[\w.%=+-]{20,}")
-_HELPER_PASSWORD = re.compile(rb"(?i)(password=)[^\s\"'\\;$]++")
+_USER_INFO = regex.lazy(rb"(?i)(https?)?://([^\s/\"]*)@")
+_TOKEN_AS_USER = regex.lazy(rb"[\w.%=+-]{20,}")
+_HELPER_PASSWORD = regex.lazy(rb"(?i)(password=)[^\s\"'\\;$]++")
 
 
 def is_credential_folder(path: str) -> bool:

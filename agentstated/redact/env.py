@@ -4,10 +4,11 @@ A miss leaks, but a false alarm masks the value in every stored file, which a ho
 cannot undo. So both name and value are judged.
 """
 
-import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Literal
 from urllib.parse import unquote
+
+from agentstated import regex
 
 #: A "key" is as likely to be a dictionary's as a lock's.
 NameKind = Literal["password", "secret", "key"]
@@ -16,36 +17,36 @@ SHORTEST_SECRET = 12
 SHORTEST_PASSWORD = 8
 SHORTEST_NAMED = 6
 
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_SECRET_WORD = re.compile(
+_WORD = regex.lazy(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_SECRET_WORD = regex.lazy(
     r"\w*(?:TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|(?:API|ACCESS|PRIVATE|SECRET|AUTH)KEY)S?"
     r"|KEYS?|(?:REQUIRE|STORE|KEY|DB|BIND)?PASS|PWD|PW|PAT|AUTH|AUTHORIZATION|BEARER|CREDS|JWT|COOKIE|WEBHOOK"
 )
 # A last word which says that the value describes a secret and is not one.
-_ABOUT = re.compile(
+_ABOUT = regex.lazy(
     r"IDS?|NAME|USER(?:NAME)?|EMAIL|FILE|PATH|DIR|SOCK|HOST|DOMAIN|ARN|TYPE|MODE|METHOD|PROVIDER|HELPER|COMMAND|CMD"
     r"|REGION|PREFIX|ALGORITHM|FINGERPRINT|ISSUER|AUDIENCE|SCOPES?|TTL|MS|EXPIRY|EXPIRATION|AT|VERSION|BACKEND"
     r"|LEN(?:GTH)?|SIZE|COUNT|FORMAT|ENCODING|PATTERN|REGEX|RE|CHARS|LABEL|FIELD|PROMPT|ERROR|CLASS|POLICY"
 )
-_PUBLIC_KEY = re.compile(
+_PUBLIC_KEY = regex.lazy(
     r"(?:PUBLIC|PUBLISHABLE|PUB|CACHE|PARTITION|SORT|PROJECT|IDEMPOTENCY|SITE|HOST|SOCKET) KEYS?\b"
     r"|\b(?:NEXT|PAGE|CONTINUATION|PAGINATION|CURSOR|SYNC|REQUEST|IDEMPOTENCY|KEY) TOKEN\b"
 )
-_SECRET_KEY = re.compile(
+_SECRET_KEY = regex.lazy(
     r"(?:API|ACCESS|PRIVATE|ACCOUNT|APP|APPLICATION|CLIENT|CONSUMER|DEPLOY|ENCRYPTION|HMAC|LICENSE|MASTER"
     r"|ADMIN|ROLE|SERVICE|SHARED|SIGNING|SUBSCRIPTION|WRITE) KEY"
 )
-_PUBLIC_VALUE = re.compile(r"ssh-(?:rsa|ed25519) |-----BEGIN (?:PUBLIC|CERTIFICATE)|arn:aws|\$\{")
-_FINGERPRINTS = re.compile(r"(?:\s*+(?:0x)?[0-9A-Fa-f]{8,40}+)++\s*+")
-_WORDS = re.compile(r"(?:(?:[A-Z]?[a-z]{1,16}+|[A-Z]{1,16}+)(?:[-_., ]|\Z))++")
-_BASE64 = re.compile(r"[A-Za-z0-9+/]{20,}+=*")
-_URL = re.compile(r"(?i)[a-z][a-z0-9+.:-]{0,30}://")
-_USER_INFO = re.compile(r"://([^\s/:@]*+)(?::([^\s/]*))?@")
-_PARAMETER = re.compile(
+_PUBLIC_VALUE = regex.lazy(r"ssh-(?:rsa|ed25519) |-----BEGIN (?:PUBLIC|CERTIFICATE)|arn:aws|\$\{")
+_FINGERPRINTS = regex.lazy(r"(?:\s*+(?:0x)?[0-9A-Fa-f]{8,40}+)++\s*+")
+_WORDS = regex.lazy(r"(?:(?:[A-Z]?[a-z]{1,16}+|[A-Z]{1,16}+)(?:[-_., ]|\Z))++")
+_BASE64 = regex.lazy(r"[A-Za-z0-9+/]{20,}+=*")
+_URL = regex.lazy(r"(?i)[a-z][a-z0-9+.:-]{0,30}://")
+_USER_INFO = regex.lazy(r"://([^\s/:@]*+)(?::([^\s/]*))?@")
+_PARAMETER = regex.lazy(
     r"(?i)(?:password|pwd|token|secret|api_?key|accountkey|accesskey|[?&](?:key|sig))=([^\s&;]++)"
 )
-_HEADER = re.compile(r"(?i)(?:\b(?:bearer|basic) |(?:api-?key|token): ?)([\w.~+/=-]++)")
-_JSON_SECRET = re.compile(r'(?i)(?:token|secret|password|private_key|auth)" ?: ?"([^"]++)"')
+_HEADER = regex.lazy(r"(?i)(?:\b(?:bearer|basic) |(?:api-?key|token): ?)([\w.~+/=-]++)")
+_JSON_SECRET = regex.lazy(r'(?i)(?:token|secret|password|private_key|auth)" ?: ?"([^"]++)"')
 
 
 def live_secrets(env: Mapping[str, str], always: Collection[str] = ()) -> dict[bytes, str]:

@@ -1,9 +1,9 @@
 """Finds the git ids that rest on a guessable secret. Each is a digest that could confirm a guess."""
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
+from agentstated import regex
 from agentstated.redact.detection import DIFF_IDS, GIT_ID
 from agentstated.redact.jsonl import Span
 from agentstated.redact.literals import Literals
@@ -12,11 +12,11 @@ from agentstated.redact.literals import Literals
 _ABBREVIATED = 7
 # This many digits are no coincidence, whatever stands around them.
 _UNMISTAKABLE = 12
-_HEX = re.compile(rb"[0-9a-f]{%d,64}+" % _ABBREVIATED)
+_HEX = regex.lazy(rb"[0-9a-f]{%d,64}+" % _ABBREVIATED)
 _HEX_DIGITS = frozenset(b"0123456789abcdef")
 # `git diff` also prints the id of a working file, which no object has yet.
 _DIFF_START = b"index "
-_DIFF = re.compile(rb"index ([0-9a-f]{7,64}+(?:,[0-9a-f]{7,64}+)?\.\.[0-9a-f]{7,64}+)")
+_DIFF = regex.lazy(rb"index ([0-9a-f]{7,64}+(?:,[0-9a-f]{7,64}+)?\.\.[0-9a-f]{7,64}+)")
 
 
 class GitIds:

@@ -1,8 +1,9 @@
 """Narrows what is masked in a transcript, so that its lines stay JSON and its signatures stay good."""
 
-import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+
+from agentstated import regex
 
 #: A start, an end, and the name of the variable or rule.
 Span = tuple[int, int, str]
@@ -14,10 +15,10 @@ LONGEST_LINE = 16 * 1024 * 1024
 #: How far before a secret an escape that runs into it is looked for.
 LOOKBEHIND = 64
 
-_ESCAPE = re.compile(rb'\\(?:u[0-9a-fA-F]{4}|["\\/bfnrt])')
-_STRING = re.compile(rb'(?s)"((?:[^"\\]++|\\.)*+)"?')
+_ESCAPE = regex.lazy(rb'\\(?:u[0-9a-fA-F]{4}|["\\/bfnrt])')
+_STRING = regex.lazy(rb'(?s)"((?:[^"\\]++|\\.)*+)"?')
 # Only a secret that holds a quote, or is made of what lies between strings, can match outside one.
-_STRUCTURAL = re.compile(rb'[^"]*+"|(?:[\s0-9.,:eE+\[\]{}-]|true|false|null)*+\Z')
+_STRUCTURAL = regex.lazy(rb'[^"]*+"|(?:[\s0-9.,:eE+\[\]{}-]|true|false|null)*+\Z')
 
 
 def unsigned(line: bytes) -> Sequence[tuple[int, int]]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from stat import S_ISDIR
 
+from agentstated import regex
 from agentstated.fs.base import Filesystem
 from agentstated.redact import detection
 from agentstated.redact.credential_files import credential, is_git_config
@@ -35,16 +36,16 @@ _SETTINGS_NAMES = {"credentials"} | {
     for stem in ("secret", "secrets", "credentials")
     for ending in ("json", "toml", "yaml", "yml")
 }
-_SETTING = re.compile(
+_SETTING = regex.lazy(
     r"""(?m)(?:^|[{,])[ \t-]*+(?:export[ \t]++)?(?://\S*:)?["']?([A-Za-z_][\w.-]{0,63}+)["']?"""
     r"""[ \t]*+[=:][ \t]*+"""
     r"""(?:"((?:[^"\\]++|\\.){0,4096}+)"|'([^']{0,16384}+)'|([^\s{\[]\S*+(?: ++[^\s#]\S*+)*+))"""
 )
 # Docker and npm keep `user:password` in base64.
-_LOGIN = re.compile(r"""(?:"auth"|_auth) ?[:=] ?"?([A-Za-z0-9+/]{12,}+=*+)""")
-_NETRC = re.compile(r"\bpassword\s++(\S++)")
-_PGPASS = re.compile(r"(?m)^(?!#)(?:(?:[^:\\\n]|\\.)*+:){4}([^\r\n]++)")
-_ONE_TOKEN = re.compile(r"\s*+([^\s=:]{16,}+=*+)\s*+")
+_LOGIN = regex.lazy(r"""(?:"auth"|_auth) ?[:=] ?"?([A-Za-z0-9+/]{12,}+=*+)""")
+_NETRC = regex.lazy(r"\bpassword\s++(\S++)")
+_PGPASS = regex.lazy(r"(?m)^(?!#)(?:(?:[^:\\\n]|\\.)*+:){4}([^\r\n]++)")
+_ONE_TOKEN = regex.lazy(r"\s*+([^\s=:]{16,}+=*+)\s*+")
 
 
 def holds_credentials(path: str) -> bool:

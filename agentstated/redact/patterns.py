@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
+from agentstated import regex
 from agentstated.redact.literals import Literals
 from agentstated.redact.randomness import is_placeholder, is_random
 
@@ -190,8 +191,8 @@ _JUDGED = 64
 
 NAMES = frozenset({"private-key", *(shape.name for shape in _SHAPES)})
 
-_PEM_PIECE = re.compile(rb"(-----)|((?:[A-Za-z0-9+/=]++|\\/)++)|\\++(?:u[0-9a-fA-F]{4}|[^/])?")
-_PEM_END = re.compile(rb"(?:\\{1,4}[nrt]|[^A-Za-z-]){0,24}-----END")
+_PEM_PIECE = regex.lazy(rb"(-----)|((?:[A-Za-z0-9+/=]++|\\/)++)|\\++(?:u[0-9a-fA-F]{4}|[^/])?")
+_PEM_END = regex.lazy(rb"(?:\\{1,4}[nrt]|[^A-Za-z-]){0,24}-----END")
 _PEM_LINE = 40
 _PEM_GAP = 128
 _LONGEST_LEAD = 32

@@ -1,7 +1,8 @@
 """Tells generated strings from words and identifiers, by the pairs of letters in them."""
 
-import re
 from itertools import pairwise
+
+from agentstated import regex
 
 # For each letter, those that often follow it in English and in identifiers.
 _FOLLOWERS = (
@@ -17,9 +18,9 @@ _NATURAL = frozenset(
     for first, second in ((a, b), (a.upper(), b), (a.upper(), b.upper()))
 )
 # A capital that starts a word within an identifier.
-_NEW_WORD = re.compile(rb"(?<=[a-z]{2})(?=[A-Z][a-z]{2})|[-_.:/ ]+")
-_HEX = re.compile(rb"(?=.*[0-9])(?:[0-9a-f]{16,}|[0-9A-F]{16,})")
-_PLACEHOLDER = re.compile(
+_NEW_WORD = regex.lazy(rb"(?<=[a-z]{2})(?=[A-Z][a-z]{2})|[-_.:/ ]+")
+_HEX = regex.lazy(rb"(?=.*[0-9])(?:[0-9a-f]{16,}|[0-9A-F]{16,})")
+_PLACEHOLDER = regex.lazy(
     rb"(?i)example|placeholder|change[-_]?(?:me|this)|redacted|dummy|your[-_]?(?:api|pass|tok|key|sec)"
     rb"|xxxxx|abcdefghijkl|anonymous|\.\.\.|\*{4}"
 )

@@ -1,14 +1,14 @@
 """What else must change in a target that has gone on from the moment being restored."""
 
-import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from agentstated import regex
 from agentstated.archive.state import State
 from agentstated.paths import parents
 
-GIT_OBJECTS = re.compile(r"/\.git/(?:modules/.+/)?(?:lfs/)?objects(?:/|\Z)")
-_GIT_REF = re.compile(
+GIT_OBJECTS = regex.lazy(r"/\.git/(?:modules/.+/)?(?:lfs/)?objects(?:/|\Z)")
+_GIT_REF = regex.lazy(
     r"/\.git/(?:(?:modules|worktrees)/.+/)?(?:HEAD|packed-refs|refs/(?!remotes/).+|reftable/.+)\Z"
 )
 _NO_ORIGINAL = "it changed later, and its version from before the session was not stored"

@@ -1,14 +1,14 @@
 """Who a container's user is, as Docker works it out from /etc/passwd and /etc/group."""
 
-import re
 from typing import NamedTuple
 
+from agentstated import regex
 from agentstated.errors import UsageError
 from agentstated.paths import absolute
 
-_NUMBER = re.compile(r"[0-9]{1,9}")
-_PASSWD = re.compile(r"(?m)^([^:\n]*):[^:\n]*:([0-9]{1,9}):([0-9]{1,9}):[^:\n]*:([^:\n]*)")
-_GROUP = re.compile(r"(?m)^([^:\n]*):[^:\n]*:([0-9]{1,9})(?::|$)")
+_NUMBER = regex.lazy(r"[0-9]{1,9}")
+_PASSWD = regex.lazy(r"(?m)^([^:\n]*):[^:\n]*:([0-9]{1,9}):([0-9]{1,9}):[^:\n]*:([^:\n]*)")
+_GROUP = regex.lazy(r"(?m)^([^:\n]*):[^:\n]*:([0-9]{1,9})(?::|$)")
 
 
 class Account(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from agentstated.agents.registry import AGENTS
+from agentstated.agents.names import NAMES
 from agentstated.archive import names
 from agentstated.archive.archive import Archive
 from agentstated.archive.codec import Codec, is_encrypted
@@ -112,7 +112,7 @@ def read_row(
         row,
         title=summary.title,
         workspace=header.provenance.workspace,
-        agent=header.provenance.agent or AGENTS[0].name,
+        agent=header.provenance.agent or NAMES[0],
         container=header.provenance.name,
         container_id=header.provenance.container,
         size=summary.size,

@@ -1,10 +1,10 @@
 """Known secrets that a search of a file's bytes misses: compressed by git, or split by SQLite's pages."""
 
-import re
 import zlib
 from collections.abc import Generator, Iterator
 from itertools import count
 
+from agentstated import regex
 from agentstated.fs.base import File
 from agentstated.redact.contexts import URL_PASSWORD
 from agentstated.redact.credential_files import url_credentials
@@ -17,11 +17,11 @@ from agentstated.redact.masker import Masker
 Search = Generator[None, None, list[Span]]
 
 _STEP = 1 << 20
-_GIT_FILE = re.compile(
+_GIT_FILE = regex.lazy(
     r"/objects/(?:[^/]*incoming-\w+/)?(?:[0-9a-f]{2}/(?:[0-9a-f]{38,62}|tmp_obj_\w+)"
     r"|\*{4}\w+\.d/\*{4}\w+|pack/(?:[^/]+\.pack|tmp_pack_\w+))\Z"
 )
-_REFTABLE = re.compile(r"/reftable/[^/]+\.(?:ref|log)\Z")
+_REFTABLE = regex.lazy(r"/reftable/[^/]+\.(?:ref|log)\Z")
 # The starts of the index, and of the files that list ids in their order: a pack's indexes and so on.
 _GIT_INDEX, _ID_LISTS = b"DIRC\0\0\0", (b"\xfftOc\0", b"RIDX\0", b"MTME\0", b"MIDX\1", b"BITM\0", b"CGPH\1")
 _LARGEST_LIST = 8 << 20

@@ -1,6 +1,5 @@
 """Seals what masking hides, and keeps hidden what earlier turns hid."""
 
-import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -10,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from agentstated import regex
 from agentstated.archive import names
 from agentstated.archive.layout import Layout, escape, unescape
 from agentstated.archive.records import Entry, Mask, Seal
@@ -32,8 +32,8 @@ _MASK_COST = 200
 _MOST_NAMES = 100
 # Without a seal to open, this many of a file's masks are read again from the container.
 _MOST_REREAD = 1000
-_STARS = re.compile(r"\*+")
-_SEALED_OBJECT = re.compile(r"(.*/objects)/([0-9a-f]{2})/(\*{4}[0-9a-f]{12})")
+_STARS = regex.lazy(r"\*+")
+_SEALED_OBJECT = regex.lazy(r"(.*/objects)/([0-9a-f]{2})/(\*{4}[0-9a-f]{12})")
 
 
 class Sealed(NamedTuple):

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 
+from agentstated import regex
 from agentstated.fs.base import Filesystem
 from agentstated.git.checkout import Checkout
 from agentstated.git.history import History
@@ -17,11 +18,11 @@ from agentstated.redact.known_secrets import KnownSecrets
 # In bytes read or inflated for one repository at a time. The capture of its container waits meanwhile.
 _MAX_WORK = 128 << 20
 _MAX_PLACES = 100
-_OBJECT_FILE = re.compile(r"(.+)/objects/(?:([0-9a-f]{2})/([0-9a-f]{38}|[0-9a-f]{62})|pack/[^/]+)")
-_OBJECT_FOLDER = re.compile(r".*/objects/[0-9a-f]{2}")
+_OBJECT_FILE = regex.lazy(r"(.+)/objects/(?:([0-9a-f]{2})/([0-9a-f]{38}|[0-9a-f]{62})|pack/[^/]+)")
+_OBJECT_FOLDER = regex.lazy(r".*/objects/[0-9a-f]{2}")
 # Each is named by a digest of the ids in it, or of their objects.
-_NAMED_BY_DIGEST = re.compile(r".*/(?:pack-|sharedindex\.|graph-)([0-9a-f]{40,64})(?:\.idx|\.graph)?")
-_NAMED_ID = re.compile(rb"(?m)^(?:tree|parent|object) ([0-9a-f]{40,64})$")
+_NAMED_BY_DIGEST = regex.lazy(r".*/(?:pack-|sharedindex\.|graph-)([0-9a-f]{40,64})(?:\.idx|\.graph)?")
+_NAMED_ID = regex.lazy(rb"(?m)^(?:tree|parent|object) ([0-9a-f]{40,64})$")
 # In a git folder: one of these changes when something is staged, committed or tagged.
 _SIGNS = ("", "index", "logs/HEAD", "refs/tags", "reftable")
 _UNREAD = object()

@@ -1,12 +1,12 @@
 """Finds Claude Code's sessions in a container, wherever it keeps them, and tells which ran there."""
 
 import posixpath
-import re
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from stat import S_ISDIR, S_ISLNK, S_ISREG
 from typing import NamedTuple
 
+from agentstated import regex
 from agentstated.agents.claude import locations, processes
 from agentstated.agents.claude.running import RunningSessions
 from agentstated.agents.config_dirs import MOST_PLACES, Config, ConfigDirs
@@ -20,8 +20,8 @@ from agentstated.redact.known_secrets import KnownSecrets
 from agentstated.runtimes.access import Activity
 
 _SMALL_FILE = 1 << 20
-_RECOGNISABLE = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\.jsonl")
-_SESSION_ID = re.compile(rb'"sessionId": ?"([\w.-]{1,128})"')
+_RECOGNISABLE = regex.lazy(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\.jsonl")
+_SESSION_ID = regex.lazy(rb'"sessionId": ?"([\w.-]{1,128})"')
 
 
 class Project(NamedTuple):

@@ -1,7 +1,6 @@
 """What a line of a transcript means to a reader."""
 
 import json
-import re
 from collections.abc import Collection, Iterator
 from datetime import UTC, datetime
 from typing import Literal
@@ -10,6 +9,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from agentstated import regex
 from agentstated.agents.claude import prompts
 from agentstated.agents.decoding import decode, json_object
 from agentstated.agents.events import Charge, Event, Image, Line, Tokens, Transcripts, image, without_colours
@@ -21,9 +21,9 @@ _PATH_INPUTS = ("file_path", "notebook_path", "path")
 _GIST_INPUTS = ("command", "file_path", "notebook_path", "pattern", "url", "query", "description", "skill")
 _NEW_CONTENT_INPUTS = frozenset({"content", "new_string", "edits", "new_source"})
 _MAX_PATHS = 100
-_AGENT_ID = re.compile(r"[\w-]{1,100}")
+_AGENT_ID = regex.lazy(r"[\w-]{1,100}")
 # Version 2.0 keeps a subagent beside the main transcript.
-_SUBAGENT = re.compile(rf"(?:^project/|/subagents/(?:.*/)?)agent-({_AGENT_ID.pattern})\.jsonl$")
+_SUBAGENT = regex.lazy(rf"(?:^project/|/subagents/(?:.*/)?)agent-({_AGENT_ID.pattern})\.jsonl$")
 _READ_ONLY_TOOLS = frozenset(
     {"Read", "Grep", "Glob", "LS", "WebFetch", "WebSearch", "TodoWrite", "ToolSearch", "AskUserQuestion"}
 )

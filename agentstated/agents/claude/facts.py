@@ -1,10 +1,10 @@
 """What capture needs to know from a transcript: its title, and where the session's files are."""
 
-import re
 from collections.abc import Iterator
 
 import msgspec
 
+from agentstated import regex
 from agentstated.agents.claude import prompts
 from agentstated.agents.decoding import decode, field_of, items_of, json_object, seconds
 from agentstated.agents.sessions import MAX_CWDS, MAX_NAMED, TITLE_SOURCE, Conversation, short_title
@@ -18,9 +18,9 @@ _WRITERS = {
     "MultiEdit": "file_path",
     "NotebookEdit": "notebook_path",
 }
-_PLAN = re.compile(r"\w[\w.-]{0,200}\.md")
-_CALL_ID = re.compile(rb'"tool_use_id": ?"([\w-]{1,200})"')
-_SCRATCHPAD = re.compile(r"/claude-[0-9]+/s/[0-9]{12}/scratchpad(?=/)")
+_PLAN = regex.lazy(r"\w[\w.-]{0,200}\.md")
+_CALL_ID = regex.lazy(rb'"tool_use_id": ?"([\w-]{1,200})"')
+_SCRATCHPAD = regex.lazy(r"/claude-[0-9]+/s/[0-9]{12}/scratchpad(?=/)")
 _ABSENT = msgspec.Raw(b"null")
 
 

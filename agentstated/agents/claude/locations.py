@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
+from agentstated import regex
 from agentstated.agents.claude.facts import Facts
 from agentstated.agents.claude.slug import slug
 from agentstated.agents.convention import Convention
@@ -42,10 +43,10 @@ _SECRET_ENTRIES = frozenset(
 _MANAGED_SETTINGS = "/etc/claude-code/managed-settings.json"
 
 # A transcript that the CLI has set aside keeps its session's id at the start of its name.
-_TRANSCRIPT = re.compile(r"(.+?)(?:(\.orphaned-.*\.jsonl|\.jsonl\.superseded-.*)|\.jsonl)", re.DOTALL)
-_SUBAGENT = re.compile(r"agent-[\w-]+\.jsonl")
-_TEMP = re.compile(r"claude-[0-9]+")
-_STAGING = re.compile(r"\.tmp\.[0-9]+\.[0-9a-f]+\Z")
+_TRANSCRIPT = regex.lazy(r"(.+?)(?:(\.orphaned-.*\.jsonl|\.jsonl\.superseded-.*)|\.jsonl)", re.DOTALL)
+_SUBAGENT = regex.lazy(r"agent-[\w-]+\.jsonl")
+_TEMP = regex.lazy(r"claude-[0-9]+")
+_STAGING = regex.lazy(r"\.tmp\.[0-9]+\.[0-9a-f]+\Z")
 
 
 def temp_parents(env: Mapping[str, str]) -> Iterator[str]:

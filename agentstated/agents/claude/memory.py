@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterator
 
+from agentstated import regex
 from agentstated.agents.decoding import json_object
 from agentstated.paths import absolute
 
-_FENCE = re.compile(r"[ \t>]*+(`{3,}+(?!.*`)|~{3,}+)(.*)")
-_IMPORT = re.compile(r"(?<!\S)@((?:[\w.]|~/|/)(?:[^\s\\]|\\ )*+)")
+_FENCE = regex.lazy(r"[ \t>]*+(`{3,}+(?!.*`)|~{3,}+)(.*)")
+_IMPORT = regex.lazy(r"(?<!\S)@((?:[\w.]|~/|/)(?:[^\s\\]|\\ )*+)")
 
 
 def imports(text: bytes, folder: str, home: str) -> list[str]:

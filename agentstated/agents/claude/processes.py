@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import pairwise
 
+from agentstated import regex
 from agentstated.agents.decoding import json_object
 from agentstated.paths import absolute
 
-_SESSION = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
-_PROGRAM = re.compile(r"(?:^|/)claude$|/claude(?:-code|-agent-sdk|/versions)/")
-_PID_NAMESPACE = re.compile(r"pid:\[([0-9]{1,20})\]")
+_SESSION = regex.lazy(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
+_PROGRAM = regex.lazy(r"(?:^|/)claude$|/claude(?:-code|-agent-sdk|/versions)/")
+_PID_NAMESPACE = regex.lazy(r"pid:\[([0-9]{1,20})\]")
 _SHELLS = frozenset({"sh", "ash", "bash", "dash", "ksh", "zsh", "fish", "su", "runuser", "script"})
-_COMMAND_OPTION = re.compile(r"-[a-z]{0,4}c|--command")
+_COMMAND_OPTION = regex.lazy(r"-[a-z]{0,4}c|--command")
 # Unlike shlex, this is linear in the length of a word, and takes unbalanced quotes.
-_SHELL_WORD = re.compile(r"""(?:"[^"]*+"|'[^']*+'|[^\s;&|()<>"'])++|[;&|\n]""")
+_SHELL_WORD = regex.lazy(r"""(?:"[^"]*+"|'[^']*+'|[^\s;&|()<>"'])++|[;&|\n]""")
 _MAX_SHELL_NESTING = 3
 
 

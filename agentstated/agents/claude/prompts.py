@@ -1,13 +1,14 @@
 """Tells what a person typed from what Claude Code records in the user's name."""
 
-import re
 from typing import NamedTuple
+
+from agentstated import regex
 
 _NOTICE_TAGS = (
     r"system-reminder|local-command-[a-z]+|bash-std(?:out|err)|bash-notification|ide_[a-z_]+"
     r"|task-notification|agent-notification|teammate-message|session-start[a-z-]*|[a-z-]+-hook|tick"
 )
-_OPENING = re.compile(rf"\s*<({_NOTICE_TAGS})(?: [^<>\n]{{0,500}})?>")
+_OPENING = regex.lazy(rf"\s*<({_NOTICE_TAGS})(?: [^<>\n]{{0,500}})?>")
 _REMINDER = "<system-reminder>"
 _NOTICE_TEXTS = (
     "[Request interrupted by user",
@@ -17,9 +18,9 @@ _NOTICE_TEXTS = (
 )
 # The tags around what was typed after `!` or `#`.
 _MODES = {"bash-input": "!", "user-memory-input": "#"}
-_COMMAND_NAME = re.compile(r"<command-name>([^<]*)")
+_COMMAND_NAME = regex.lazy(r"<command-name>([^<]*)")
 _REJECTION = "The user doesn't want to proceed with this tool use."
-_FEEDBACK = re.compile(r"the user said:\n|provided the following reason for the rejection: ?")
+_FEEDBACK = regex.lazy(r"the user said:\n|provided the following reason for the rejection: ?")
 
 
 class Parts(NamedTuple):

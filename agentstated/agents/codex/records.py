@@ -1,11 +1,11 @@
 """The lines of a rollout, which may be torn, damaged or hostile."""
 
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
 
+from agentstated import regex
 from agentstated.agents.decoding import decode, field_of, items_of, json_object, seconds
 from agentstated.paths import absolute
 
@@ -14,8 +14,8 @@ RESULTS = ("function_call_output", "custom_tool_call_output")
 # A first line holds all of the agent's instructions.
 LONGEST_FIRST_LINE = 1 << 20
 
-_PATCHED = re.compile(r"(?m)^\*\*\* (?:(?:Add|Update|Delete) File|Move to): ([^\r\n]+)")
-_ENCRYPTED = re.compile(rb'"encrypted_content": ?("[\w+/=-]++")')
+_PATCHED = regex.lazy(r"(?m)^\*\*\* (?:(?:Add|Update|Delete) File|Move to): ([^\r\n]+)")
+_ENCRYPTED = regex.lazy(rb'"encrypted_content": ?("[\w+/=-]++")')
 
 
 class Record(msgspec.Struct):

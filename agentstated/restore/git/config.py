@@ -3,12 +3,13 @@
 import re
 from collections.abc import Collection
 
+from agentstated import regex
 from agentstated.git.config import Config, section_and_name
 from agentstated.paths import parents
 
 _USER_CONFIG = ("/.gitconfig", "/.config/git/config", "/config.worktree")
 # The host's filesystem may not tell capitals from small letters.
-_RUNS_CODE = re.compile(
+_RUNS_CODE = regex.lazy(
     r"commondir|(?:(?:worktrees|modules)/.+/)?(?:hooks(?:/(?!.*\.sample$).*)?|config)",
     re.DOTALL | re.IGNORECASE,
 )
@@ -27,7 +28,7 @@ _HARMLESS = {
     "user": {"name", "email"},
 }
 # A value such as `ext::command` or `--option` names a program.
-_HELPER = re.compile(r"-|[\w+.-]*::")
+_HELPER = regex.lazy(r"-|[\w+.-]*::")
 
 
 def runs_code(path: str, git_folders: Collection[str]) -> bool:

@@ -4,10 +4,10 @@ Its objects are only added to. Its refs, index and HEAD take the session's value
 exists elsewhere too: on a remote, or in the session.
 """
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, cached_property
 
+from agentstated import regex
 from agentstated.archive.names import escape_id
 from agentstated.fs.base import Filesystem
 from agentstated.git.checkout import Checkout
@@ -23,13 +23,13 @@ from agentstated.restore.options import RestoreOptions, RestoreReport
 from agentstated.restore.plan import Verdict
 from agentstated.settings import MIB
 
-_OBJECT = re.compile(r"objects/(?:[0-9a-f]{2}(?:/[0-9a-f]+)?|pack(?:/pack-[0-9a-f]+\.\w+)?)|lfs/objects/.*")
+_OBJECT = regex.lazy(r"objects/(?:[0-9a-f]{2}(?:/[0-9a-f]+)?|pack(?:/pack-[0-9a-f]+\.\w+)?)|lfs/objects/.*")
 # The files in which either form keeps refs and their logs.
-_REF_FILE = re.compile(
+_REF_FILE = regex.lazy(
     r"(?:worktrees/[^/]+/)?(?:(?:refs|logs|reftable)(?:/.*)?|packed-refs|(?!FETCH_|MERGE_)[A-Z_]*HEAD)"
 )
 # The files that all work trees share. The rest of the common folder is the main work tree's.
-_SHARED_FILE = re.compile(r"(?:config|description|(?:hooks|info|modules|rr-cache|worktrees)(?:/.*)?)")
+_SHARED_FILE = regex.lazy(r"(?:config|description|(?:hooks|info|modules|rr-cache|worktrees)(?:/.*)?)")
 _IN_PROGRESS = ("MERGE_HEAD", "rebase-merge", "rebase-apply", "sequencer", "BISECT_LOG")
 _KEPT_ASIDE = "refs/agentstated/"
 _REMOTE, _STASH = "refs/remotes/", "refs/stash"
