@@ -18,7 +18,8 @@ from agentstated.archive.records import digest
 from agentstated.settings import DAY, HOUR
 from agentstated.state import directory
 
-_KEPT_FOR = 7 * DAY
+# Checked once an hour.
+_KEPT_FOR, _MOST = 7 * DAY, 10_000
 _OPEN, _ENDED, _NAMES = "open", "ended", "names"
 
 
@@ -112,9 +113,11 @@ class Endings:
         if stamp.exists() and abs(now - stamp.stat().st_mtime) < HOUR:
             return
         stamp.touch(0o600)
-        for file in (file for part in (_ENDED, _NAMES) for file in (self._folder / part).iterdir()):
-            if now - file.stat().st_mtime > _KEPT_FOR:
-                file.unlink(missing_ok=True)
+        for part in (_ENDED, _NAMES):
+            by_age = sorted((now - file.stat().st_mtime, file) for file in (self._folder / part).iterdir())
+            for place, (age, file) in enumerate(by_age):
+                if age > _KEPT_FOR or place >= _MOST:
+                    file.unlink(missing_ok=True)
 
 
 def _read(path: Path) -> Record | None:

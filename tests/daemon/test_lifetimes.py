@@ -49,7 +49,10 @@ def held(scene):
         sockets=sockets,
         handles=len(handles) - sockets,
         watches=watches(pid),
-        files=len(scene.local("**/*")),
+        # The records that `wait` reads outlast their containers, up to a limit of their own.
+        files=len(
+            {*scene.local("**/*")} - {*scene.local("endings/ended/*"), *scene.local("endings/names/*")}
+        ),
     )
 
 
