@@ -15,6 +15,7 @@ from agentstated.errors import DamagedError, ThinnedError
 MAX_BLOCK = 2 * MAX_PIECE
 # Pieces are fetched a window at a time, which bounds memory whatever the size of a file.
 _WINDOW = 12 << 20
+_WINDOW_PIECES = 10_000
 _WINDOWS_AHEAD = 4
 # They are unpacked only just before their use, a batch at a time, so that the same memory serves again.
 _BATCH = 1 << 20
@@ -78,7 +79,7 @@ def _windows(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     for piece in pieces:
         window.append(piece)
         total += piece[1]
-        if total >= _WINDOW:
+        if total >= _WINDOW or len(window) >= _WINDOW_PIECES:
             yield window
             window, total = [], 0
     if window:

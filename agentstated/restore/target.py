@@ -1,7 +1,9 @@
 """What the target holds where a session's paths go."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import cache
+from itertools import chain, repeat
 from posixpath import split
 from stat import S_ISDIR, S_ISLNK, S_ISREG
 from typing import NamedTuple
@@ -83,7 +85,8 @@ class TargetScan:
         self._folders: dict[str, tuple[str, bool]] = {"": ("", True)}
         self._listings: dict[str, dict[str, Stat]] = {}
         self._asked: Counter[str] = Counter()
-        self._not_followed: set[str] = set()
+        # The session's own paths. They take much memory, so they are listed only once a link is met.
+        self._not_followed: Callable[[], set[str]] = set
         # The links met in place of one of the session's folders.
         self.links: set[str] = set()
         # The folders that are to be deleted, but hold things that their base did not.
@@ -93,31 +96,33 @@ class TargetScan:
     def items(
         self, state: State, layout: Layout, options: RestoreOptions, agent: Agent
     ) -> dict[str, TargetItem]:
-        deleted: Iterable[str] = state.deleted
+        deleted: Collection[str] = state.deleted
         if "artifact" not in options.only or options.additive:
-            deleted = deleted_memory(state, agent) if "memory" in options.only else ()
-        wanted: dict[str, tuple[str, Entry | None]] = {layout.absolute(s): (s, None) for s in deleted}
-        for stored, entry in state.files.items():
-            if entry.kind in options.only:
-                if entry.type == "link":
-                    target = moved_path(unescape(entry.target), state.layout, layout)
-                    entry = replace(entry, target=escape(target))
-                wanted[layout.absolute(stored)] = (stored, entry)
-        for path in ("/", *map(layout.absolute, options.omit)):
-            wanted.pop(path, None)
+            deleted = list(deleted_memory(state, agent)) if "memory" in options.only else ()
+        omitted = {"/", *map(layout.absolute, options.omit)}
+
+        def wanted() -> Iterator[tuple[str, str, Entry | None]]:
+            files = (pair for pair in state.files.items() if pair[1].kind in options.only)
+            for stored, entry in chain(zip(deleted, repeat(None)), files):
+                if (path := layout.absolute(stored)) not in omitted:
+                    yield path, stored, entry
+
         # The target may keep an anchor anywhere. Below those, a link where we have a path is in our way.
-        anchors = [f"{folder}/" for folder in layout.anchors.values()]
-        for path in [path for path, (_, entry) in wanted.items() if not entry or entry.type == "dir"]:
-            if any(anchor.startswith(f"{path}/") for anchor in anchors):
-                found = self.look(path)[1]
-                if found and S_ISLNK(found.mode):
-                    del wanted[path]
-        self._not_followed = set(wanted)
+        above = {path for folder in layout.anchors.values() for path in parents(f"{folder}/")}
+        folders = (stored for stored, entry in state.files.items() if entry.type == "dir")
+        for path in above.intersection(map(layout.absolute, chain(deleted, folders))):
+            if (found := self.look(path)[1]) and S_ISLNK(found.mode):
+                omitted.add(path)
+        self._not_followed = cache(lambda: {path for path, _, _ in wanted()})
         items = {}
-        for path, (stored, version) in wanted.items():
+        for path, stored, entry in wanted():
             real, found = self.look(path)
-            if version or found:
-                items[real] = TargetItem(real, stored, version, found)
+            if entry and entry.type == "link":
+                entry = replace(
+                    entry, target=escape(moved_path(unescape(entry.target), state.layout, layout))
+                )
+            if entry or found:
+                items[real] = TargetItem(real, stored, entry, found)
         for item in [item for item in items.values() if item.found]:
             if not (item.found and S_ISDIR(item.found.mode)) or (item.entry and item.entry.type == "dir"):
                 continue
@@ -166,7 +171,7 @@ class TargetScan:
             known = known.rpartition("/")[0]
         for folder in reversed(missing):
             real, found = self.look(folder)
-            if found and S_ISLNK(found.mode) and folder in self._not_followed:
+            if found and S_ISLNK(found.mode) and folder in self._not_followed():
                 self.links.add(real)
             elif found and S_ISLNK(found.mode):
                 try:

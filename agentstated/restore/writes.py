@@ -11,7 +11,7 @@ from agentstated.agents.base import Agent
 from agentstated.archive.content import packing_order
 from agentstated.archive.layout import Layout, unescape
 from agentstated.archive.parallel import begun
-from agentstated.archive.records import Piece
+from agentstated.archive.records import Entry, Piece
 from agentstated.archive.session import Session
 from agentstated.archive.state import State
 from agentstated.fs.base import Filesystem, Stat, Write
@@ -20,7 +20,7 @@ from agentstated.paths import parents, within
 from agentstated.redact.unsealer import Unsealer
 from agentstated.restore.options import RestoreOptions
 from agentstated.restore.plan import Plan, obstacle
-from agentstated.restore.target import TargetScan, on_host
+from agentstated.restore.target import TargetItem, TargetScan, on_host
 from agentstated.runtimes.container import Container
 
 # Called with the bytes written so far, and their total.
@@ -108,26 +108,28 @@ def file_steps(
     """Fetching begins at once."""
     uid, gid, places = layout.uid, layout.gid, state.places
     main, temp = state.main, layout.anchors.get("temp")
-    writes = [(item, item.entry) for item in plan.writes if item.entry]
-    folders = sorted((pair for pair in writes if pair[1].type == "dir"), key=lambda pair: pair[0].path)
+    folders = sorted(item for item, entry in _with_entries(plan.writes) if entry.type == "dir")
+    files = [i for i, entry in _with_entries(plan.writes) if entry.type != "dir" and i.path not in links]
+    files.sort(key=lambda item: packing_order(item.entry, places) if item.entry else ())
     # The daemon notices a session by its transcript, so that comes last.
-    files = sorted(
-        (pair for pair in writes if pair[1].type != "dir" and pair[0].path not in links),
-        key=lambda pair: (pair[0].stored == main, pair[0].last, packing_order(pair[1], places)),
-    )
+    files.sort(key=lambda item: 2 if item.stored == main else item.last)
     other_names: dict[str, list[str]] = {}
     for path, first in links.items():
         other_names.setdefault(first, []).append(path)
-    swept = {item.path: entry.mtime_ns for item, entry in writes if agent.is_swept(item.stored)}
+    swept = {
+        item.path: entry.mtime_ns for item, entry in _with_entries(plan.writes) if agent.is_swept(item.stored)
+    }
     now = touched_ns or time.time_ns()
     fresh = {
         mtime: now - rank * _TICK_NS for rank, mtime in enumerate(sorted({*swept.values()}, reverse=True))
     }
-    stream = _Stream(session, state, [piece for _, entry in files for piece in entry.pieces], progress)
+    stream = _Stream(
+        session, state, [piece for _, entry in _with_entries(files) for piece in entry.pieces], progress
+    )
 
     def steps() -> Iterator[Write]:
         start = 0
-        for item, entry in chain(folders, files):
+        for item, entry in _with_entries(chain(folders, files)):
             path = item.path
             mtime = fresh[entry.mtime_ns] if path in swept else max(0, min(entry.mtime_ns, 2**62))
             mode = 0o700 if path == temp else entry.mode
@@ -145,6 +147,10 @@ def file_steps(
             start += count
 
     return steps()
+
+
+def _with_entries(items: Iterable[TargetItem]) -> Iterator[tuple[TargetItem, Entry]]:
+    return ((item, item.entry) for item in items if item.entry)
 
 
 def inexact(plan: Plan, container: Container, fs: Filesystem) -> dict[str, str]:
