@@ -166,7 +166,7 @@ def inexact(plan: Plan, container: Container, fs: Filesystem) -> dict[str, str]:
         if (entry.sparse or entry.hard_link) and (stat := fs.stat(path)):
             if entry.sparse and not stat.sparse:
                 found[path] = (
-                    "its holes are filled with zeros; direct access to a running container keeps them"
+                    "its holes are filled with zeros; root keeps them in a mount, or in a running container"
                 )
             if entry.hard_link:
                 inode = (container.mount_of(path), stat.inode)

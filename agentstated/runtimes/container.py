@@ -26,6 +26,8 @@ class Mount:
     shared: bool = False
     # When it is new, the engine fills it with what the image has at its path.
     seeded: bool = False
+    # Where its files lie on the engine's host, if the engine says.
+    host_folder: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)

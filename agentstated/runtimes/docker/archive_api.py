@@ -80,6 +80,9 @@ class ArchiveApi:
         size = 0 if kind == stat.S_IFDIR else found["size"]
         return Stat(mode, size, nanoseconds(found["mtime"]) // 10**9 * 10**9, 0, 0, 0, 0)
 
+    def modified_ns(self, path: str) -> int:
+        return nanoseconds(self._describe(path)["mtime"])
+
     def link_end(self, path: str) -> str:
         """Where a symlink leads in the end, which need not be its text."""
         return str(self._describe(path)["linkTarget"])

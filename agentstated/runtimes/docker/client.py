@@ -135,6 +135,12 @@ class Api:
         """With userns-remap, a download names its owners as the host does. An upload does not."""
         if max(uid, gid) < 1 << 16 or self.is_podman:
             return uid, gid
+        root_uid, root_gid = self.root_ids
+        return uid - root_uid if uid >= root_uid else uid, gid - root_gid if gid >= root_gid else gid
+
+    @property
+    def root_ids(self) -> tuple[int, int]:
+        """The host's ids for a container's root, under a rootful Docker."""
         if self._remapped is None:
             with self.calling("describe itself") as client:
                 info = client.info()
@@ -142,8 +148,7 @@ class Api:
             root = re.search(r"/(\d+)\.(\d+)$", info["DockerRootDir"])
             remaps = "name=userns" in (info.get("SecurityOptions") or ())
             self._remapped = (int(root[1]), int(root[2])) if root and remaps else (0, 0)
-        root_uid, root_gid = self._remapped
-        return uid - root_uid if uid >= root_uid else uid, gid - root_gid if gid >= root_gid else gid
+        return self._remapped
 
     def top(self, container: str) -> list[dict[str, str]]:
         """Its processes as the engine's `ps` shows them; none if it is not running."""

@@ -11,6 +11,7 @@ from agentstated.runtimes.base import IsAgent
 from agentstated.runtimes.container import Container
 from agentstated.runtimes.docker.client import Api
 from agentstated.runtimes.docker.exec_fs import ExecFilesystem
+from agentstated.runtimes.docker.host_mounts import HostMountsFilesystem, can_read_mounts
 from agentstated.runtimes.docker.image_fs import ImageFilesystem
 from agentstated.runtimes.docker.inspect import nanoseconds, state_of
 from agentstated.runtimes.events import EventKind
@@ -28,9 +29,19 @@ class ExecAccess(Access):
     quiet_period = 2.5
     filesystem: ExecFilesystem
 
-    def __init__(self, api: Api, container: Container, reason: str, is_agent: IsAgent | None) -> None:
+    def __init__(
+        self,
+        api: Api,
+        container: Container,
+        reason: str,
+        is_agent: IsAgent | None,
+        *,
+        host_mounts: bool = False,
+    ) -> None:
+        """`host_mounts` allows reading the mounts of a container that is not running from the host."""
         self.container, self.reason = container, reason
-        self.filesystem = ExecFilesystem(api, container)
+        on_host = host_mounts and bool(container.mounts) and can_read_mounts(api)
+        self.filesystem = (HostMountsFilesystem if on_host else ExecFilesystem)(api, container)
         self._api, self._is_agent = api, is_agent
         self._image = ImageFilesystem(api, container)
         self._changed = threading.Condition()

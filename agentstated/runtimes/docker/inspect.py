@@ -50,13 +50,15 @@ def _mounts(found: Json, shared_volumes: Collection[str]) -> tuple[Mount, ...]:
     mounts, unseeded = {}, _unseeded(found["HostConfig"])
     for entry in found.get("Mounts") or ():
         path, writable = posixpath.normpath(entry["Destination"]), entry.get("RW", True)
+        source = entry.get("Source", "")
         if entry["Type"] == "tmpfs":
             mounts[path] = Mount(path, "tmpfs", writable=writable)
         elif entry["Type"] == "volume":
             shared = entry["Name"] in shared_volumes or entry.get("Driver", "local") not in ("local", "")
-            mounts[path] = Mount(path, "volume", entry["Name"], writable, shared, path not in unseeded)
+            seeded = path not in unseeded
+            mounts[path] = Mount(path, "volume", entry["Name"], writable, shared, seeded, source)
         else:
-            mounts[path] = Mount(path, "bind", entry.get("Source", ""), writable, shared=True)
+            mounts[path] = Mount(path, "bind", source, writable, shared=True, host_folder=source)
     for target, options in (found["HostConfig"].get("Tmpfs") or {}).items():
         path = posixpath.normpath(target)
         words = options.split(",")

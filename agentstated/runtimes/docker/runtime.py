@@ -189,7 +189,7 @@ class DockerRuntime:
                     )
                 return self._through_api(latest, reason)
             container = latest
-        return self._through_api(container, "the container is not running")
+        return self._through_api(container, "the container is not running", host_mounts=mode != "exec")
 
     def _attach_at_start(self, container: str, mode: AccessMode, over: threading.Event) -> Access | None:
         if mode == "exec":
@@ -245,10 +245,10 @@ class DockerRuntime:
         self._attached[container.id] = access
         return access
 
-    def _through_api(self, container: Container, reason: str) -> Access:
+    def _through_api(self, container: Container, reason: str, *, host_mounts: bool = False) -> Access:
         from agentstated.runtimes.docker.exec_access import ExecAccess
 
-        return ExecAccess(self._api, container, reason, self._is_agent)
+        return ExecAccess(self._api, container, reason, self._is_agent, host_mounts=host_mounts)
 
     @staticmethod
     def _report_ignored(name: str, keys: str, image_gone: bool) -> None:
