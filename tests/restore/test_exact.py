@@ -12,6 +12,7 @@ from itertools import pairwise
 
 import pytest
 
+from agentstated.archive import sharing
 from agentstated.archive.codec import Codec
 from agentstated.archive.records import Base, Changes, Summary
 from agentstated.archive.session import Session
@@ -20,6 +21,7 @@ from agentstated.fs.base import Write
 from agentstated.fs.local import LocalFilesystem
 from agentstated.restore.restorer import RestoreOptions, restore
 from agentstated.runtimes.folder import folder_container
+from agentstated.spool.overlay import open_archive
 from agentstated.stores.factory import open_store
 from tests.rig.agents import Agent
 from tests.rig.tools import require_root
@@ -291,3 +293,16 @@ def test_an_additive_restore_replaces_and_deletes_only_the_images_own_memory(sto
         "code.py": "image",
         "old.py": "image",
     }
+
+
+def test_a_large_checkpoint_shares_its_equal_values_and_restores_the_same(stored, root, monkeypatch):
+    monkeypatch.setattr(sharing, "_MANY", 3)
+    files = {f"work/{n}": (b"%d" % (n % 4), {"origin": "abcdefgh", "mode": 0o600 + n % 2}) for n in range(6)}
+    stored.commit(files)
+    session = open_archive(stored.settings).session(stored.id)
+    state = session.state(session.at(None))
+    assert state.files == stored.writer.state.files
+    assert len({id(entry.origin) for entry in state.files.values()}) == 1
+    assert {id(key) for key in state.places} <= {id(entry.pieces[0][0]) for entry in state.files.values()}
+    stored.restore(root)
+    assert [stored.under(root, path).read_bytes() for path in files] == [data for data, _ in files.values()]
