@@ -179,7 +179,8 @@ class Spool:
         left_to_others = self._backlog.size if self._shares_disk else 0
         short = self._free_bytes() - left_to_others < self.settings.min_free // (8 if urgent else 1)
         if short and not urgent:
-            return False
+            # One object at a time, for as long as the store takes each.
+            return not self._backlog.size and self._drafted < RESERVE / 2
         size = RESERVE if short or self._backlog.in_memory else self.settings.max_size
         limit = size if urgent else size * _BULK_SHARE
         if self._backlog.size_of(container) > size / 8:

@@ -73,11 +73,23 @@ def test_what_is_urgent_reaches_the_store_though_the_disk_is_full(lacking, disk,
     fill(disk, lacking)
     with open_destination() as destination:
         assert destination.spool.has_room("container", urgent=True)
-        assert not destination.spool.has_room("container", urgent=False)
         write(destination, key(1), b"last ", b"words")
         destination.uploader.flush()
         assert destination.store.get(key(1)) == b"last words"
         assert "No space left" in destination.spool.trouble
+
+
+def test_with_the_disk_full_working_files_go_on_for_as_long_as_the_store_takes_them(
+    disk, open_destination, monkeypatch
+):
+    fill(disk, "blocks")
+    with open_destination() as destination:
+        assert destination.spool.has_room("container", urgent=False)
+        with monkeypatch.context() as patch:
+            patch.setattr(destination.store, "put", outage)
+            write(destination, key(1), b"a working file")
+            assert not destination.spool.has_room("container", urgent=False)
+            assert destination.spool.has_room("container", urgent=True)
 
 
 def test_objects_move_from_memory_to_the_disk_in_their_order(disk, open_destination, monkeypatch):
