@@ -12,7 +12,7 @@ from itertools import pairwise
 
 import pytest
 
-from agentstated.archive import sharing
+from agentstated.archive import interning
 from agentstated.archive.codec import Codec
 from agentstated.archive.records import Base, Changes, Summary
 from agentstated.archive.session import Session
@@ -296,7 +296,7 @@ def test_an_additive_restore_replaces_and_deletes_only_the_images_own_memory(sto
 
 
 def test_a_large_checkpoint_shares_its_equal_values_and_restores_the_same(stored, root, monkeypatch):
-    monkeypatch.setattr(sharing, "_MANY", 3)
+    monkeypatch.setattr(interning, "_MANY", 3)
     files = {f"work/{n}": (b"%d" % (n % 4), {"origin": "abcdefgh", "mode": 0o600 + n % 2}) for n in range(6)}
     stored.commit(files)
     session = open_archive(stored.settings).session(stored.id)
