@@ -115,7 +115,7 @@ class HostMountsFilesystem(ExecFilesystem):
         if mount not in self._folders:
             self._folders[mount] = self._open_folder(mount)
         folder = self._folders[mount]
-        return folder and (folder, path.removeprefix(mount.path) or "/")
+        return (folder, path.removeprefix(mount.path) or "/") if folder else None
 
     def _open_folder(self, mount: Mount) -> LocalFilesystem | None:
         """None for a single file, and where we see something else at the path than the engine does."""
