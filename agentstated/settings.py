@@ -31,6 +31,7 @@ class CaptureSettings(Section, frozen=True):
     max_files: Count = 250_000
     max_sessions: Count = 10_000
     rescan_every: Seconds = MINUTE
+    setup: bool = True
 
 
 class SpoolSettings(Section, frozen=True):

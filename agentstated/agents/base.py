@@ -24,12 +24,20 @@ class Agent(Protocol):
     unsigned_stand_in: bytes
     # As a checkpoint's `provenance.agent` has it. Empty for the format's default agent.
     stored_name: str
+    # The stored paths of the files and folders that make up the user's set-up.
+    setup: tuple[str, ...]
+    # The stored path of its login, which stays behind, and the variables that make one needless.
+    login: str
+    login_variables: tuple[str, ...]
 
     def finder(self, lookups: Lookups, known: Collection[str], importing: Import | None) -> SessionFinder:
         """`known` are the sessions that the container has been seen to hold before."""
 
     def is_memory(self, folder: str, name: str, is_dir: bool) -> bool:
         """Whether an entry of a working folder holds instructions for the agent."""
+
+    def kept_of_setup(self, name: str, data: bytes) -> bytes | None:
+        """What is stored of one of the files in `setup`. None if it is only half written."""
 
     def is_temporary(self, path: str) -> bool:
         """Whether this is a file that the agent is about to rename into place."""

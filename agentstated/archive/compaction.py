@@ -61,7 +61,7 @@ def compact(objects: Objects, sink: Sink, state: State) -> Compacted:
     try:
         if objects.codec.reads_own_blocks:
             merged = _merge(objects, packer, state, moving)
-            _move(objects, packer, state.originals.values(), moving)
+            _move(objects, packer, state.other_entries(), moving)
         else:
             copy_blocks(objects, packer, moving)
         changes.files.update({p: replace(state.files[p], pieces=new) for p, (_, new) in merged.items()})

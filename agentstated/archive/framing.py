@@ -20,6 +20,7 @@ from agentstated.archive.records import (
     Place,
     digest,
     parse,
+    setup_files,
 )
 from agentstated.errors import DamagedError, NewerFormatError
 
@@ -158,7 +159,7 @@ def checked(sections: Sections, session: str, point: Point) -> Checkpoint:
         raise DamagedError("its changes do not match their digest")
     changes = parse(sections.changes, Changes)
     # A restore's tar announces each size in advance, so a false one would spill into the next file.
-    whole = (*changes.files.values(), *changes.originals.values())
+    whole = (*changes.files.values(), *changes.originals.values(), *setup_files(changes.setup))
     if any(entry.size != sum(size for _, size in entry.pieces) for entry in whole):
         raise DamagedError("a file's size does not match its pieces")
     return Checkpoint(digest(sections.header), header, changes, sections.packing.places)

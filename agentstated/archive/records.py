@@ -1,5 +1,6 @@
 """The records of the stored format, as docs/format.md specifies them."""
 
+from collections.abc import Mapping
 from typing import Annotated, Literal, TypeVar
 
 import msgspec
@@ -89,6 +90,24 @@ class Skip(Struct, frozen=True, omit_defaults=True):
     lost: bool = False
 
 
+class SetupPart(Struct, frozen=True, omit_defaults=True):
+    """One file or folder of the agent's set-up. With no field set, it says that the part was deleted."""
+
+    # An age file of a compressed tar archive. None for the login, of which only the existence is recorded.
+    file: Entry | None = None
+    # The key of the workspace in which it was made, and a keyed digest of the archive.
+    workspace: str = ""
+    check: str = ""
+    # The start of the id of the container that had it.
+    origin: str = ""
+    # Why its newest version is not stored.
+    problem: str = ""
+
+
+def setup_files(parts: Mapping[str, SetupPart]) -> list[Entry]:
+    return [part.file for part in parts.values() if part.file]
+
+
 class Changes(Struct, omit_defaults=True):
     """How a checkpoint differs from its parent. Applied in the order of the fields."""
 
@@ -107,10 +126,17 @@ class Changes(Struct, omit_defaults=True):
     bases: dict[str, Base] = field(default_factory=dict)
     # Paths that had changed and are not yet in this checkpoint. It replaces the parent's list.
     lagging: list[str] = field(default_factory=list)
+    # By stored path, the parts of the set-up that have changed.
+    setup: dict[str, SetupPart] = field(default_factory=dict)
 
     def entries(self) -> tuple[Entry, ...]:
         """Every entry that can name a piece."""
-        return (*self.files.values(), *self.appended.values(), *self.originals.values())
+        return (
+            *self.files.values(),
+            *self.appended.values(),
+            *self.originals.values(),
+            *setup_files(self.setup),
+        )
 
 
 class Provenance(Struct, frozen=True, omit_defaults=True):

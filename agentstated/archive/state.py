@@ -9,7 +9,17 @@ from msgspec.structs import replace
 
 from agentstated.archive.layout import Layout, escape
 from agentstated.archive.names import Point
-from agentstated.archive.records import Base, Changes, Checkpoint, Entry, Header, Place, Skip
+from agentstated.archive.records import (
+    Base,
+    Changes,
+    Checkpoint,
+    Entry,
+    Header,
+    Place,
+    SetupPart,
+    Skip,
+    setup_files,
+)
 from agentstated.errors import DamagedError
 
 
@@ -36,6 +46,7 @@ class State(Struct):
     originals: dict[str, Entry] = field(default_factory=dict)
     bases: dict[str, Base] = field(default_factory=dict)
     lagging: list[str] = field(default_factory=list)
+    setup: dict[str, SetupPart] = field(default_factory=dict)
 
     @property
     def main(self) -> str:
@@ -72,6 +83,10 @@ class State(Struct):
         self.originals.update(changes.originals)
         self.bases.update(changes.bases)
         self.lagging = changes.lagging
+        if changes.setup:
+            self.setup = {
+                name: part for name, part in (self.setup | changes.setup).items() if part != SetupPart()
+            }
 
     def _put(self, path: str, entry: Entry | None) -> None:
         if before := self.files.pop(path, None):
@@ -92,6 +107,7 @@ class State(Struct):
             originals=self.originals,
             bases=self.bases,
             lagging=self.lagging,
+            setup=self.setup,
         )
 
     def places_of(self, entries: Iterable[Entry]) -> dict[str, Place]:
@@ -99,8 +115,12 @@ class State(Struct):
         return {key: places[key] for entry in entries for key, _ in entry.pieces if key in places}
 
     def live_places(self) -> dict[str, Place]:
-        """The places of the pieces that the files and the originals name, without those of past versions."""
-        return self.places_of((*self.files.values(), *self.originals.values()))
+        """The places of the pieces that this state names, without those of past versions."""
+        return self.places_of((*self.files.values(), *self.other_entries()))
+
+    def other_entries(self) -> list[Entry]:
+        """Those that name pieces, and are not among the files."""
+        return [*self.originals.values(), *setup_files(self.setup)]
 
     def holders(self) -> set[str]:
         """The objects that a writer with this state would refer to, rather than store a piece again."""

@@ -15,6 +15,7 @@ from agentstated.archive.records import (
     Entry,
     Kind,
     Provenance,
+    SetupPart,
     Skip,
     Summary,
     extension,
@@ -81,6 +82,7 @@ class Checkpointer:
         self.staged: dict[str, Entry | Skip | Departure] = {}
         self._originals: dict[str, Entry] = {}
         self._bases: dict[str, Base] = {}
+        self._setup: dict[str, SetupPart] = {}
         # With what is staged: the size and count of all files, and of the conversation's.
         self._size, self._count, self._skips = self.state.size, len(self.state.files), 0
         self._conversation = _conversation(self.state.files.values())
@@ -89,7 +91,7 @@ class Checkpointer:
 
     @property
     def has_staged(self) -> bool:
-        return bool(self.staged or self._originals)
+        return bool(self.staged or self._originals or self._setup)
 
     def over_limit(self, stored: str, kind: Kind, size: int) -> str | None:
         limits, previous = self._destination.settings.capture, self.state.files.get(stored)
@@ -155,6 +157,16 @@ class Checkpointer:
     def put_original(self, stored: str, entry: Entry) -> None:
         self._originals[stored] = entry
 
+    def setup_part(self, name: str) -> SetupPart | None:
+        part = self._setup.get(name) or self.state.setup.get(name)
+        return None if part == SetupPart() else part
+
+    def put_setup(self, name: str, part: SetupPart) -> None:
+        if self.state.setup.get(name, SetupPart()) == part:
+            self._setup.pop(name, None)
+        else:
+            self._setup[name] = part
+
     def put_base(self, stored: str, base: Base) -> None:
         """It goes with the next checkpoint, and is no reason for one."""
         if self.state.bases.get(stored) == base:
@@ -197,6 +209,7 @@ class Checkpointer:
             checkpoint = self.writer.commit(changes, summary, close=close)
             self._thinned -= self.staged.keys()
             self.staged, self._originals, self._bases, self._skips = {}, {}, {}, 0
+            self._setup = {}
             self.known.deleting.clear()
             self._size, self._count = state.size, len(state.files)
             if changes.removed or changes.deleted:
@@ -217,6 +230,7 @@ class Checkpointer:
             originals=self._originals,
             bases=self._bases,
             lagging=list(lagging),
+            setup=self._setup,
         )
         for stored, change in self.staged.items():
             if isinstance(change, Entry):

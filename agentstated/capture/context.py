@@ -61,8 +61,9 @@ class ContainerContext:
         self.ledgers = Ledgers(destination.ledgers, container.id)
         self.secrets = KnownSecrets({*settings.capture.mask_env, *options.mask_env})
         self.secrets.learn_tokens(options.secrets)
-        self.sealer = Sealer(Keyring.from_settings(settings), self.secrets, container.workspace.name)
         self.secret_objects = SecretObjects(self.fs, self.secrets)
+        self.keyring = Keyring.from_settings(settings)
+        self.sealer = Sealer(self.keyring, self.secrets, container.workspace.name)
         self.trees = Trees(access, self.ledgers)
         self.lifetime = lifetime(container.id, container.started_ns)
         self.our_folders = _our_folders(

@@ -24,6 +24,7 @@ from agentstated.capture.result import SessionProgress
 from agentstated.capture.scan import planner
 from agentstated.capture.scan.findings import Scan
 from agentstated.capture.scan.scope import Surroundings, is_shared
+from agentstated.capture.setup import SetupCapture
 from agentstated.errors import EngineError, Error, SpoolError
 from agentstated.logs import log
 from agentstated.saver.pieces import masked_view
@@ -162,6 +163,7 @@ class SessionCapture:
             clock=self._clock,
         )
         checkpointer.sink.losses = search.losses
+        self._setup = SetupCapture(context, self._agent, checkpointer)
         self._check = ParentCheck(context, self.id, checked=search.checked)
         state, summary = checkpointer.state, checkpointer.writer.summary
         # The summary's time is by the store's clock, and the container's are by this host's.
@@ -217,7 +219,7 @@ class SessionCapture:
 
     def observe(self, around: Surroundings, paths: Collection[str], this: Pass, *, git_changed: bool) -> None:
         """Take a role, and queue what has changed at the hinted paths."""
-        role = around.role
+        role, hinted = around.role, paths
         if self.files and self.role is Role.RUNNING and role is not Role.RUNNING:
             # Its agent has ended, and with that the turn.
             self._compare(around._replace(role=Role.RUNNING), EVERYTHING, this)
@@ -227,6 +229,8 @@ class SessionCapture:
             paths = self.files.concerns(paths, git_changed=git_changed)
         self.role = role
         self._compare(around, paths, this)
+        if self.files and role.follows_memory:
+            self._setup.observe(self.files.scope.paths.layout, hinted, this)
         # A final pass looks more than once, and the session must keep its role for all of it.
         if paths is EVERYTHING and role is not Role.RUNNING and not this.ended:
             self._uncompared = False

@@ -11,7 +11,7 @@ from agentstated.archive.layout import unescape
 from agentstated.cli import terminal
 from agentstated.errors import Exit
 from agentstated.jobs.target import Target
-from agentstated.restore.report import LISTED, report_lines
+from agentstated.restore.report import LISTED, report_lines, todo_line
 from agentstated.restore.restorer import RestoreReport
 from agentstated.runtimes.container import Container
 from agentstated.settings import Settings
@@ -47,6 +47,7 @@ def print_report(report: RestoreReport, args: Namespace, container: Container, h
             lines.append("--force saves conflicting files, and then replaces them.")
         if undo:
             lines.append(f"What was replaced is saved. To undo: {undo}")
+        lines += todo_line([report])
         if resume and not report.dry_run:
             lines.append(f"To resume: {resume}")
         for line in lines:

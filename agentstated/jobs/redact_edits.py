@@ -14,7 +14,7 @@ from msgspec.structs import asdict, replace
 
 from agentstated.archive.layout import escape, unescape
 from agentstated.archive.maintenance.rewriting import History
-from agentstated.archive.records import Changes, Entry, Header, Mask, Seal
+from agentstated.archive.records import Changes, Entry, Header, Mask, Seal, SetupPart
 from agentstated.redact.detection import GIT_OBJECT, REDACTED
 from agentstated.redact.keyring import Keyring
 from agentstated.redact.masker import Masker, Window
@@ -47,6 +47,8 @@ class Edits:
         self._tags: dict[str, str] = defaultdict(lambda: os.urandom(4).hex())
         self._touched: set[str] = set()
         self.unopened: set[bytes] = set()
+        # The versions of parts of the set-up that hold something, with its names. Each goes whole.
+        self.setup: dict[SetupPart, set[str]] = {}
 
     def add(self, entry: Entry, found: Iterable[tuple[int, bytes, str]]) -> None:
         """Take offsets in a version of a file, each with its new bytes and a name."""
@@ -87,6 +89,7 @@ class Edits:
                 seen += [(path, "content", in_content), (path, "seal", self._in_seals(entry))]
                 if in_content:
                     self._touched.add(path)
+            seen += [(name, "seal", self.setup.get(part, set())) for name, part in changes.setup.items()]
             seen += [(path, "name", self._found(unescape(path))) for path in _paths(changes)]
             seen += [("", "name", self._found(text)) for text in _other_texts(changes)]
             if self.header(header) != header:
@@ -144,6 +147,10 @@ class Edits:
             originals=entries(changes.originals),
             bases=renamed(changes.bases),
             lagging=list(map(self._path, changes.lagging)),
+            setup={
+                name: SetupPart(origin=part.origin, problem="it was redacted") if part in self.setup else part
+                for name, part in changes.setup.items()
+            },
         )
 
     def header(self, header: Header) -> Header:

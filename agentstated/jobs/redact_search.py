@@ -7,7 +7,7 @@ from agentstated.agents.base import Agent
 from agentstated.agents.registry import agent_named
 from agentstated.archive.content import StoredFile
 from agentstated.archive.maintenance.rewriting import History
-from agentstated.archive.records import Entry
+from agentstated.archive.records import Entry, SetupPart
 from agentstated.archive.state import State
 from agentstated.fs.base import File, Stat
 from agentstated.jobs.redact_edits import Edits
@@ -17,7 +17,7 @@ from agentstated.redact.jsonl import Span
 from agentstated.redact.keyring import Keyring
 from agentstated.redact.masker import Masker, Style, merge
 from agentstated.redact.unsealer import Unsealer
-from agentstated.saver import encoded, sqlite
+from agentstated.saver import encoded, setup, sqlite
 
 _STEP = 4 << 20
 _SHORTEST_SPREAD = 8
@@ -59,7 +59,19 @@ class Search:
                 growing = {}
             for path, entry in versions:
                 self._search(history, agent, path, entry, edits, searched)
+            for part in changes.setup.values():
+                self._search_setup(history, part, edits)
         return edits
+
+    def _search_setup(self, history: History, part: SetupPart, edits: Edits) -> None:
+        """Only for given texts: a set-up is expected to hold credentials, which is why it is sealed."""
+        if not (self._has_texts and part.file and all(key in history.places for key, _ in part.file.pieces)):
+            return
+        members = setup.unseal(StoredFile(history.objects, part.file, history.places), self._keyring)
+        if members is None:
+            edits.unopened.add(part.check.encode())
+        elif found := {name for member in members for _, _, name in self._masker.known(member.data)}:
+            edits.setup[part] = found
 
     def _search(
         self, history: History, agent: Agent, path: str, entry: Entry, edits: Edits, searched: set[int]

@@ -54,6 +54,12 @@ def fork(
         raise ThinnedError(f"prune has thinned checkpoint {moment.point.id}: fork from a later one")
     state.originals = {path: entry for path, entry in state.originals.items() if not state.thinned(entry)}
     source = state.header.provenance
+    # The set-up stays in its workspace.
+    is_moved = (workspace or source.workspace) != source.workspace
+    usable = {
+        name: part for name, part in state.setup.items() if not (part.file and state.thinned(part.file))
+    }
+    state.setup = {} if is_moved else usable
     agent = agent_named(source.agent)
     provenance = replace(source, host=host, workspace=workspace or source.workspace, container="", name="")
     # Two forks in one config directory must not share a subagent's transcript.
@@ -68,9 +74,7 @@ def fork(
             and not entry.inherited
             and agent.style(path, entry.kind) == "transcript"
         }
-        entries = [e for path, e in state.files.items() if path not in transcripts] + [
-            *state.originals.values()
-        ]
+        entries = [e for path, e in state.files.items() if path not in transcripts] + [*state.other_entries()]
         entries.sort(key=lambda entry: packing_order(entry, state.places))
         pieces = list(dict.fromkeys(piece for entry in entries for piece in entry.pieces))
         for first in range(0, count, _AT_ONCE):

@@ -15,14 +15,14 @@ from agentstated.archive.archive import Archive
 from agentstated.archive.branches import Branch
 from agentstated.archive.names import LATE, Point
 from agentstated.archive.parallel import ahead
-from agentstated.archive.records import Piece
+from agentstated.archive.records import Piece, setup_files
 from agentstated.archive.session import UNREADABLE, Session
 from agentstated.archive.state import State
 from agentstated.errors import Error, NotFoundError, RefusedError
 from agentstated.fs.base import Filesystem
 from agentstated.restore import marker
 from agentstated.restore.options import RestoreOptions, RestoreReport
-from agentstated.restore.report import report_lines
+from agentstated.restore.report import report_lines, todo_line
 from agentstated.restore.restorer import restore
 from agentstated.restore.writes import Progress
 from agentstated.runtimes import labels
@@ -182,13 +182,17 @@ def write_sessions(
     newest_ns = time.time_ns() - (_DORMANT_NS if options.additive else 0)
     # By agent, the anchors under which a newer session has put its memory.
     settled: dict[str, dict[tuple[str, str], float]] = {}
+    # The agents whose set-up a newer session has given. One that began blank never had it.
+    set_up: set[str] = set()
     for place, (session, point) in enumerate(fetched.heads):
         try:
             state = session.state(point)
-            anchors = settled.setdefault(agent_of(state).name, {})
+            agent = agent_of(state).name
+            anchors = settled.setdefault(agent, {})
             is_late = session.lineage.runs[point.writer].start.lane == LATE
             omit = _outdated_memory(state, anchors, is_late=is_late)
             options = replace(options, touched_ns=newest_ns - place * _APART_NS, omit=omit)
+            options = replace(options, setup=agent not in set_up)
             report = restore(
                 settings, session, fetched.moment or point, container, fs, options, progress, image
             )
@@ -203,8 +207,11 @@ def write_sessions(
             anchors.setdefault(anchor, _spoken(state))
         inherited = options.inherited.difference(report.written) | report.inherited
         options = replace(options, filled_volumes=report.filled_volumes, inherited=inherited)
+        if not is_late:
+            set_up.add(agent)
         restored.reports.append(report)
         restored.notes.extend(report_lines(report, unasked=not asked))
+    restored.notes.extend(todo_line(restored.reports))
     return restored
 
 
@@ -293,7 +300,8 @@ class _PreloadingSession(Session):
     def preload(self, point: Point) -> None:
         if (state := self.state(point)) is self._preloaded:
             return
-        pieces = {piece for entry in state.files.values() for piece in entry.pieces}
+        entries = (*state.files.values(), *setup_files(state.setup))
+        pieces = {piece for entry in entries for piece in entry.pieces}
         stored = sorted((p for p in pieces if p[0] in state.places), key=lambda p: state.places[p[0]])
         if sum(size for _, size in stored) <= _PRELOAD:
             self._pieces = dict(zip(stored, super().read(state, stored), strict=True))

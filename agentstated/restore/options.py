@@ -15,6 +15,8 @@ class RestoreOptions:
     only: frozenset[Kind] = frozenset(KINDS)
     # Stored paths to pass over, whether files or deletions.
     omit: frozenset[str] = frozenset()
+    # Bring back the agent's set-up along with the memory.
+    setup: bool = True
     # Open the seals of every workspace, and not only those of the target's.
     unseal: bool = False
     # The target is this host: write only into `workdir`, and into the session's own places under the home.
@@ -74,6 +76,10 @@ class RestoreReport(Struct):
     # Why the stored session may lack something. Empty if it is complete.
     gaps: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # The files of the agent's set-up that were written.
+    setup: list[str] = field(default_factory=list)
+    # What the user must still do, such as log in.
+    todo: list[str] = field(default_factory=list)
     # The branch that the checkpoint is on.
     branch: str = ""
     other_branches: list[str] = field(default_factory=list)

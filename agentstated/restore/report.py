@@ -1,6 +1,6 @@
 """A restore's report in words. `restore`, the restore label and `run` all print these lines."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
 from agentstated.restore.options import RestoreReport
@@ -38,6 +38,12 @@ def report_lines(report: RestoreReport, *, limit: int | None = LISTED, unasked: 
     if report.partial:
         lines.append(f"{session} {'would be' if report.dry_run else 'was'} restored only in part")
     return lines
+
+
+def todo_line(reports: Iterable[RestoreReport]) -> list[str]:
+    """One line, or none if nothing is left to do."""
+    tasks = dict.fromkeys(task for report in reports for task in report.todo)
+    return [f"still to do: {'; '.join(tasks)}"] if tasks else []
 
 
 def _listed(causes: Mapping[str, Mapping[str, str]], limit: int | None) -> Iterator[str]:

@@ -25,6 +25,7 @@ from agentstated.restore.git.reconcile import Repositories
 from agentstated.restore.options import RestoreOptions, RestoreReport
 from agentstated.restore.plan import Plan, Verdict, decide, is_folder
 from agentstated.restore.relocation import host_folder, place
+from agentstated.restore.setup import SetupRestore, dependencies_to_install
 from agentstated.restore.target import TargetItem, TargetScan
 from agentstated.restore.undo import GIT_OBJECTS, is_git_ref, undo
 from agentstated.restore.versions import Versions, leads_to
@@ -63,7 +64,9 @@ def restore(
         if plan.forced:
             job.save(plan.forced)
         job.write(plan, progress)
-    return job.finish(plan)
+    report = job.finish(plan)
+    job.complete(report)
+    return report
 
 
 class Restore:
@@ -371,6 +374,17 @@ class Restore:
         report.unchanged = len(kept)
         report.resumable = transcript in report.written or any(item.path == transcript for item in kept)
         return report
+
+    def complete(self, report: RestoreReport) -> None:
+        """Bring back the branch's last set-up, whatever the moment, and say what is left to do."""
+        options, session, fs = self._options, self._session, self._fs
+        if not self._is_workplace:
+            return
+        if "artifact" in options.only:
+            report.todo += dependencies_to_install(report, fs)
+        if options.setup and "memory" in options.only and self._settings.capture.setup:
+            head = self._checkpoint if self.head.id == report.checkpoint else session.state(self.head)
+            SetupRestore(session, head, self.agent, self._keyring, self._container, fs, options, report).run()
 
     def _add_masks(self, report: RestoreReport, item: TargetItem) -> None:
         if item.entry and item.entry.masked and (hidden := self._unsealer.remaining(item.entry)):

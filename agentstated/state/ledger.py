@@ -295,7 +295,7 @@ def _read(file: BinaryIO) -> bytes:
 
 def _in_parts(ledger: Ledger) -> Iterator[Ledger | _Part]:
     state, stats = ledger.state, ledger.stats
-    rest = replace(state, files={}, places=state.places_of(state.originals.values()))
+    rest = replace(state, files={}, places=state.places_of(state.other_entries()))
     others = {path: mark for path, mark in stats.items() if path not in state.files}
     yield replace(ledger, state=rest, stats=others, parts=math.ceil(len(state.files) / _PART_FILES))
     files = iter(state.files.items())

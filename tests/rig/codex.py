@@ -3,8 +3,10 @@
 import importlib.util
 import json
 import re
+from datetime import UTC, datetime
 from pathlib import Path
 
+from tests.rig.agents import WORK, Agent
 from tests.rig.model import Handler, Model, new_id
 
 API_KEY = "made-up-codex-key-for-tests"
@@ -98,3 +100,51 @@ class CodexModel(Model):
 
 def thread_id(output):
     return re.search(r'"thread_id":"([^"]+)"', output)[1]
+
+
+class Thread(Agent):
+    """A stand-in: it writes what Codex would, under a folder that serves as `/`."""
+
+    def __init__(self, root, cwd=WORK, config="/home/agent/.codex", session=None, rollout="", **meta):
+        super().__init__(root, cwd, config, session=session)
+        began = datetime.now(UTC)
+        name = f"rollout-{began:%Y-%m-%dT%H-%M-%S}-{self.id}{rollout and '_'}{rollout}.jsonl"
+        self.transcript = f"{config}/sessions/{began:%Y/%m/%d}/{name}"
+        self.line("session_meta", id=self.id, cwd=cwd, **meta)
+
+    def line(self, kind, /, **payload):
+        entry = {"timestamp": datetime.now(UTC).isoformat(), "type": kind, "payload": payload}
+        self.append(self.transcript, json.dumps(entry) + "\n")
+        return self
+
+    def say(self, text="hello"):
+        self.line("event_msg", type="task_started").line("turn_context", cwd=self.cwd, model="scripted")
+        self.line("response_item", type="message", role="user", content=[{"text": text}])
+        return self.line(
+            "event_msg", type="item_completed", item={"type": "UserMessage", "content": [{"text": text}]}
+        )
+
+    def run(self, command, output="", writes=None):
+        id = new_id("call")
+        self.line("response_item", **shell(command), call_id=id)
+        for path, data in (writes or {}).items():
+            self.write(path, data)
+        return self.line("response_item", type="function_call_output", call_id=id, output=output)
+
+    def reply(self, text="done"):
+        self.line("response_item", type="message", role="assistant", content=[{"text": text}])
+        usage = {"input_tokens": 120, "cached_input_tokens": 20, "output_tokens": 12}
+        self.line("token_usage_record", response_id=new_id("resp"), usage=usage)
+        return self.line("event_msg", type="task_complete")
+
+    def base(self):
+        """What a rollout that goes on from here says of this one."""
+        return {"thread_id": self.id, "end_byte_offset": self.path(self.transcript).stat().st_size}
+
+    def fork(self):
+        return Thread(self.root, self.cwd, self.config, history_base=self.base())
+
+    def spawn(self):
+        child = Thread(self.root, self.cwd, self.config, parent_thread_id=self.id)
+        self.run("spawn", json.dumps({"agent_id": child.id}))
+        return child

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from itertools import islice
 
 from agentstated.agents.claude import events, locations, processes, resume, steps, thinking
+from agentstated.agents.claude.setup import LOGIN, LOGIN_VARIABLES, PARTS, kept
 from agentstated.agents.events import Line, Transcripts
 from agentstated.agents.lookups import Lookups
 from agentstated.agents.sessions import Import, SessionFinder
@@ -20,6 +21,9 @@ class ClaudeCode:
     title = "Claude Code"
     unsigned_stand_in = b'{"type":"text","text":"[redacted]"}'
     stored_name = ""
+    setup: tuple[str, ...] = PARTS
+    login = LOGIN
+    login_variables: tuple[str, ...] = LOGIN_VARIABLES
 
     def finder(self, lookups: Lookups, known: Collection[str], importing: Import | None) -> SessionFinder:
         from agentstated.agents.claude.finder import ClaudeFinder
@@ -28,6 +32,9 @@ class ClaudeCode:
 
     def is_memory(self, folder: str, name: str, is_dir: bool) -> bool:
         return locations.is_memory(folder, name, is_dir)
+
+    def kept_of_setup(self, name: str, data: bytes) -> bytes | None:
+        return kept(name, data)
 
     def is_temporary(self, path: str) -> bool:
         return locations.is_staging(path)

@@ -22,6 +22,9 @@ class Codex:
     name = stored_name = "codex"
     title = "Codex"
     unsigned_stand_in = b"null"
+    setup = tuple(f"config/{name}" for name in locations.SETUP)
+    login = f"config/{locations.LOGINS[0]}"
+    login_variables: tuple[str, ...] = ("OPENAI_API_KEY", "CODEX_API_KEY", "CODEX_ACCESS_TOKEN")
 
     def finder(self, lookups: Lookups, known: Collection[str], importing: Import | None) -> SessionFinder:
         from agentstated.agents.codex.finder import CodexFinder
@@ -30,6 +33,9 @@ class Codex:
 
     def is_memory(self, folder: str, name: str, is_dir: bool) -> bool:
         return locations.is_memory(folder, name, is_dir)
+
+    def kept_of_setup(self, name: str, data: bytes) -> bytes | None:
+        return data
 
     def is_temporary(self, path: str) -> bool:
         return False

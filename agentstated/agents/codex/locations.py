@@ -17,6 +17,7 @@ SNAPSHOTS = "shell_snapshots"
 TITLES = "session_index.jsonl"
 # Codex unpacks these itself.
 BUILT_IN_SKILLS = "skills/.system"
+SETUP = (SETTINGS, "rules", "hooks.json", "hooks", "plugins", "themes", "history.jsonl", TITLES)
 
 _MEMORY_FILES = ("AGENTS.md", "AGENTS.override.md")
 _SKILL_FOLDERS = (".agents/skills", ".codex/skills")

@@ -13,7 +13,7 @@ from agentstated.archive.names import Point
 from agentstated.archive.objects import Objects
 from agentstated.archive.packer import Packer
 from agentstated.archive.parallel import ahead
-from agentstated.archive.records import CONVERSATION, Changes, Place
+from agentstated.archive.records import CONVERSATION, Changes, Place, SetupPart, setup_files
 from agentstated.archive.sink import StoreSink
 from agentstated.errors import DamagedError, DecryptionError
 
@@ -38,6 +38,8 @@ class PieceSelector:
             writer not in thinning.writers or run.start.lane == names.REPLACED
         )
         self._open = {}
+        # Only a writer's last set-up is kept, and that whatever its age.
+        setup: dict[str, SetupPart] = {}
         for point, changes in steps:
             self._keep_unless_all_go((*changes.removed, *changes.deleted))
             self._keep_unless_all_go(path for path, entry in changes.files.items() if entry.type != "file")
@@ -51,6 +53,9 @@ class PieceSelector:
             for entry in changes.originals.values():
                 if not thinning.all_files or entry.kind in CONVERSATION:
                     self.kept.update(key for key, _ in entry.pieces)
+            setup |= changes.setup
+            if (writer, point.sequence) in self._forks or point.sequence == run.last.sequence:
+                self.kept.update(key for entry in setup_files(setup) for key, _ in entry.pieces)
             if (writer, point.sequence) in self._forks:
                 self._keep_unless_all_go(list(self._open))
         self._keep_unless_all_go(list(self._open))

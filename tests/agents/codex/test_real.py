@@ -128,3 +128,21 @@ def test_in_a_config_directory_shared_with_the_host_only_its_own_sessions_are_ta
     ours = codex.ask(box, "ours")
     box.remove()
     assert [row["id"] for row in closed(cli, until, 1)] == [ours] != [theirs]
+
+
+def test_run_through_the_docker_api_and_a_rewind_in_place(cli, containers, codex):
+    cli.env["AGENTSTATED_ACCESS"] = "exec"
+    codex.on("BUILD", shell("echo one > a; sleep 2"), "Built.")
+    cli.ok("run", "--", *containers.arguments(*codex.docker_args, command=codex.command("BUILD")))
+    (row,) = cli.json("ls")
+    assert row["complete"] and API_KEY.encode() not in unpacked(cli.store)
+
+    box = containers.run(*codex.docker_args)
+    assert f"codex resume --cd . {row['id']}" in cli.ok("restore", row["id"], box.name)
+    codex.on("BREAK", shell("echo two > a"), "Broken.")
+    codex.ask(box, "BREAK", "resume", row["id"])
+    cli.ok("sync", box.name)
+    cli.ok("rewind", row["id"], box.name, "--at", row["checkpoint"])
+    codex.on("SHOW", shell("echo has-$(cat a)"), "Shown.")
+    codex.ask(box, "SHOW", "resume", row["id"])
+    assert "has-one" in codex.last_conversation() and "BREAK" not in codex.last_conversation()
