@@ -3,6 +3,8 @@
 import os
 import random
 
+from agentstated.archive.state import State
+from agentstated.capture.scan.known import KnownPaths
 from agentstated.capture.scheduler import Pace
 from tests.rig.agents import Agent
 from tests.rig.tools import require_root
@@ -69,3 +71,23 @@ def test_a_stream_of_writes_is_batched_and_more_so_if_it_is_no_transcript():
     transcript, log = simulate(0.01, urgent=True), simulate(0.01, urgent=False)
     assert len(transcript) < 0.8 * 600 and max(transcript) < 2
     assert len(log) < 20
+
+
+def test_many_changed_folders_cost_one_pass_over_the_known_paths():
+    class Counted(dict):
+        passes = 0
+
+        def __iter__(self):
+            self.passes += 1
+            return super().__iter__()
+
+    seen = Counted.fromkeys(["work/a", "work/a/x", "work/a/b", "work/a/b/y", "work/ab/z", "work/c/d/e"], 1)
+    known = KnownPaths(State(), seen)
+    seen.passes = 0
+    found = dict(known.under({"work/a": "outer", "work/a/b": "inner", "work/c": "other"}))
+    assert found == {
+        **dict.fromkeys(("work/a", "work/a/x"), "outer"),
+        **dict.fromkeys(("work/a/b", "work/a/b/y"), "inner"),
+        "work/c/d/e": "other",
+    }
+    assert list(known.under({"work/a/x": "file"})) == [("work/a/x", "file")] and seen.passes == 1

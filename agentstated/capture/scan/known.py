@@ -1,11 +1,13 @@
 """What a session is known to have in this container."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
 
-from agentstated.archive.layout import Layout
 from agentstated.archive.state import State
 from agentstated.capture.scan.fingerprint import UNVERIFIED
-from agentstated.paths import within
+from agentstated.paths import parents
+
+T = TypeVar("T")
 
 
 class KnownPaths:
@@ -51,13 +53,18 @@ class KnownPaths:
     def distrust(self, stored: str) -> None:
         self.note(stored, UNVERIFIED)
 
-    def at(self, layout: Layout, path: str, stored: str) -> Iterator[str]:
-        """The paths that have been met at or under an absolute one, whose stored form is given too."""
-        inner = (name for name, folder in layout.anchors.items() if within(folder or "/", path))
-        tops = {stored, *inner}
-        yield from tops & self.seen.keys()
-        if prefixes := tuple(f"{top}/" for top in tops & self._seen_folders):
-            yield from (other for other in self.seen if other.startswith(prefixes))
+    def under(self, tops: Mapping[str, T]) -> Iterator[tuple[str, T]]:
+        """Each path that has been met at or under a top, with the nearest top's value, in one pass."""
+        yield from ((stored, value) for stored, value in tops.items() if stored in self.seen)
+        if self._seen_folders.isdisjoint(tops):
+            return
+        nearest: dict[str, str] = {}
+        for stored in self.seen:
+            folder = stored.rpartition("/")[0]
+            if (top := nearest.get(folder)) is None:
+                top = nearest[folder] = next((p for p in parents(stored) if p in tops), "")
+            if top and stored not in tops:
+                yield stored, tops[top]
 
 
 def _add_parents(folders: set[str], stored: str) -> None:

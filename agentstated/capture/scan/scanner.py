@@ -125,9 +125,12 @@ class _Walk:
             top: roots[top].known_as if outer is None else _join(outer.known_as, posixpath.basename(top))
             for top, outer in tops.items()
         }
+        by_stored: dict[str, tuple[str, str]] = {}
+        anchors = self._layout.anchors.items()
         for top in sorted(tops, key=len):
-            under_top = self._known.at(self._layout, known_as[top], self._stored(known_as[top]))
-            self._unmet.update(dict.fromkeys(under_top, (top, known_as[top])))
+            inner = (name for name, folder in anchors if within(folder or "/", known_as[top]))
+            by_stored |= dict.fromkeys((self._stored(known_as[top]), *inner), (top, known_as[top]))
+        self._unmet = dict(self._known.under(by_stored))
         # The conversation first, so that a huge working directory cannot use up the budget.
         for top in sorted(tops, key=lambda top: top not in roots or roots[top].rule.kind == "artifact"):
             self._visit_top(top, known_as[top], tops[top])
