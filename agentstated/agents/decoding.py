@@ -1,7 +1,7 @@
 """Reads the JSON that an agent writes, which may be torn, damaged or hostile."""
 
 import codecs
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import TypeVar
 
 import msgspec
@@ -72,8 +72,10 @@ def items_of(value: object) -> list[object]:
 
 
 def seconds(timestamp: object) -> float:
-    """An ISO time in seconds since 1970, or zero."""
+    """An ISO time in seconds since 1970. Zero if it is none, or too far off for a date to be made of it."""
     try:
-        return max(datetime.fromisoformat(str(timestamp)).timestamp(), 0)
-    except (ValueError, OverflowError):
+        moment = datetime.fromisoformat(str(timestamp))
+    except ValueError:
         return 0
+    found = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return found if 0 <= found < 1e11 else 0

@@ -32,6 +32,7 @@ from agentstated.saver import hidden
 from agentstated.saver.file_saver import FileSaver, Source, same_version
 from agentstated.saver.sealer import Sealer
 from tests.rig.agents import unpacked
+from tests.rig.mutations import damaged
 
 SECRET, OTHER = "q7Hw2LmZx9Rt4VbN8sKd3PfY", "Zb5Tn1XcV8mQw4RjK7pLd2Gs"
 MASK = "*" * len(SECRET)
@@ -355,3 +356,20 @@ def test_random_edits_on_either_host_never_put_a_secret_in_the_wrong_place(turn)
             both.insert(target, both.pop(source) if step % 2 else f"note {step}\n")
         now.save({"a": "".join(here)})
     assert restored(turn, "a") == "".join(lines)
+
+
+@pytest.mark.parametrize("rounds", [300, pytest.param(30_000, marks=pytest.mark.soak)])
+def test_a_damaged_seal_gives_the_true_bytes_or_leaves_the_mask_and_says_so(tmp_path, rounds):
+    turn, rng = Turn(tmp_path, env={"API_TOKEN": SECRET}), random.Random(1)
+    true = f"a={SECRET}\nb={SECRET}\n".encode()
+    turn.save({"a": true})
+    entry, masked, outcomes = turn.state.files["work/a"], turn.stored("a"), set()
+    (seal,) = entry.seals
+    for _ in range(rounds):
+        box = damaged(rng, seal.box)
+        odd = msgspec.structs.replace(entry, seals=(msgspec.structs.replace(seal, box=box),))
+        unsealer = Unsealer(turn.keyring, turn.state, workspace=turn.workspace)
+        outcome = unsealer.patch(odd, masked, 0), unsealer.remaining(odd)
+        assert outcome in ((true, ()), (masked, ("API_TOKEN",)))
+        outcomes.add(outcome[0])
+    assert masked in outcomes

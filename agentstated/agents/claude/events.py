@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Collection, Iterator
-from datetime import UTC, datetime
 from typing import Literal
 
 import msgspec
@@ -11,7 +10,7 @@ from msgspec.structs import replace
 
 from agentstated import regex
 from agentstated.agents.claude import prompts
-from agentstated.agents.decoding import decode, json_object
+from agentstated.agents.decoding import decode, json_object, seconds
 from agentstated.agents.events import Charge, Event, Image, Line, Tokens, Transcripts, image, without_colours
 from agentstated.paths import absolute
 
@@ -113,7 +112,7 @@ def read_line(line: bytes) -> Line:
     entry = decode(_ENTRY, line)
     if entry is None:
         return Line(fault="torn" if line.strip() else None)
-    uuid, time = _string(entry.uuid)[:100], _time(entry.timestamp)
+    uuid, time = _string(entry.uuid)[:100], seconds(entry.timestamp) or None
     events: Iterator[Event]
     charges: tuple[Charge, ...] = ()
     queue = None
@@ -285,15 +284,6 @@ def _blocks(content: object) -> list[dict[str, object]]:
 def _text(block: dict[str, object]) -> str:
     kind = _string(block.get("type"))
     return _string(block.get("text")) if kind == "text" else f"[{kind}]"
-
-
-def _time(value: object) -> float | None:
-    try:
-        moment = datetime.fromisoformat(_string(value))
-    except ValueError:
-        return None
-    seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    return seconds if 0 <= seconds < 1e11 else None
 
 
 def _string(value: object) -> str:

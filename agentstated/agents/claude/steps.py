@@ -1,13 +1,11 @@
 """The prompts, tool calls and results in a transcript, read without their text."""
 
 from collections.abc import Iterator
-from contextlib import suppress
-from datetime import UTC, datetime
 
 import msgspec
 from msgspec import Struct
 
-from agentstated.agents.decoding import decode
+from agentstated.agents.decoding import decode, seconds
 from agentstated.agents.steps import Step
 
 
@@ -43,10 +41,10 @@ def steps(line: bytes) -> Iterator[Step]:
     entry = decode(_ENTRY, line)
     if entry and entry.type == "call-started" and isinstance(entry.tool_use_id, str):
         # It is written before the assistant's own line, and a resume rebuilds the call from it alone.
-        yield Step("call", _time(entry.timestamp), entry.tool_use_id, tool=str(entry.name)[:100])
+        yield Step("call", seconds(entry.timestamp) or None, entry.tool_use_id, tool=str(entry.name)[:100])
     if entry is None or entry.message is None or entry.type not in ("user", "assistant"):
         return
-    time, content = _time(entry.timestamp), entry.message.content
+    time, content = seconds(entry.timestamp) or None, entry.message.content
     found = False
     for block in () if isinstance(content, str) else content:
         if block.type == "tool_use" and isinstance(block.id, str):
@@ -59,10 +57,3 @@ def steps(line: bytes) -> Iterator[Step]:
             yield Step("result", time, block.tool_use_id, subagent=started)
     if not found:
         yield Step("prompt" if entry.type == "user" else "reply", time)
-
-
-def _time(value: object) -> float | None:
-    with suppress(ValueError, OverflowError):
-        moment = datetime.fromisoformat(str(value))
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    return None
