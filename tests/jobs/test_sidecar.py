@@ -7,6 +7,7 @@ import pytest
 
 from agentstated.runtimes.sidecar import SidecarAccess
 from tests.rig.agents import WORK, Agent, Stored, unpacked
+from tests.rig.codex import Thread
 from tests.rig.processes import Background
 from tests.rig.product import EXECUTABLE
 from tests.rig.simulation import SimulatedAccess, Simulation
@@ -150,3 +151,13 @@ def test_the_last_words_are_committed_before_the_last_full_scan(cli, tmp_path, m
     before = Stored(cli, sim.agent.id, at=str(last.state.point.sequence - 1))
     assert b"last words" in before[sim.agent.transcript]
     assert "unannounced" in last and "unannounced" not in before
+
+
+def test_codex_and_its_set_up_pass_from_pod_to_pod(pod):
+    first = pod()
+    thread = first.agent = Thread(first.start().root).say("one")
+    thread.run("edit", writes={"a.txt": "kept", f"{thread.config}/config.toml": 'model = "mine"'}).reply()
+    assert first.end()["a.txt"] == b"kept"
+    agent = pod().start("--restore", "latest")
+    for path in (thread.transcript, "a.txt", f"{thread.config}/config.toml"):
+        assert agent.path(path).read_bytes() == thread.path(path).read_bytes()

@@ -93,7 +93,7 @@ def test_secrets_in_the_config_directory_stay_behind_and_are_masked(box, cli, na
     assert b"it is ****" in box.stored(thread)[thread.transcript]
 
 
-def test_the_reading_commands(box, output):
+def test_the_reading_commands(box, output, tmp_path):
     thread = Thread(box.agent.root).say("fix the build")
 
     def scenario():
@@ -114,6 +114,8 @@ def test_the_reading_commands(box, output):
     assert [event["text"] for event in events if event["kind"] == "reply"] == ["helped", "fixed"]
     assert sum(bool(event.get("error")) for event in events) == 1
     assert "help out" in output("grep", "help out")
+    output("export", thread.id, "-o", page := tmp_path / "page.html")
+    assert all(words in page.read_text() for words in ("fix the build", "helped"))
     assert all(word in output("usage", "--by", "model") for word in ("scripted", "200", "24", "40"))
     edit = next(event["call"] for event in events if event["text"] == "edit")
     assert edit in output("blame", f"{WORK}/a.txt:2", "--session", thread.id, "--json")
