@@ -8,6 +8,7 @@ import msgspec
 from blake3 import blake3
 from msgspec.structs import asdict, replace
 
+from agentstated.archive import interning
 from agentstated.archive.codec import Codec
 from agentstated.archive.names import Point, workspace_key
 from agentstated.archive.records import (
@@ -140,6 +141,7 @@ def read_sections(codec: Codec, data: bytes) -> Sections:
     if start < 0:
         raise DamagedError("it is shorter than its envelope says")
     packing = parse(codec.open(data[middle:end], MAX_RECORD), Packing)
+    interning.share_places(packing.places)
     return Sections(header, codec.open(data[start:middle], MAX_RECORD), packing)
 
 
@@ -157,7 +159,7 @@ def checked(sections: Sections, session: str, point: Point) -> Checkpoint:
     header = checked_header(sections.header, session, point)
     if digest(sections.changes) != header.changes:
         raise DamagedError("its changes do not match their digest")
-    changes = parse(sections.changes, Changes)
+    changes = interning.parse_changes(sections.changes, sections.packing.places)
     # A restore's tar announces each size in advance, so a false one would spill into the next file.
     whole = (*changes.files.values(), *changes.originals.values(), *setup_files(changes.setup))
     if any(entry.size != sum(size for _, size in entry.pieces) for entry in whole):

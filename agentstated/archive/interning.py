@@ -2,12 +2,15 @@
 
 from typing import Any
 
+from msgspec import Raw, json
 from msgspec.structs import replace
 
-from agentstated.archive.records import Entry, Place
+from agentstated.archive.records import Changes, Entry, Place, parse
 
 # With fewer entries than this, the memory is not worth the time.
 _MANY = 25_000
+# About what one entry takes as JSON.
+_ENTRY_BYTES = 200
 
 
 def share_places(places: dict[str, Place]) -> None:
@@ -18,14 +21,21 @@ def share_places(places: dict[str, Place]) -> None:
         places[key] = (*blocks.setdefault(block, block), place[3])
 
 
-def share_entries(files: dict[str, Entry], places: dict[str, Place]) -> None:
-    """In place. The places come to be keyed by the entries' own digests."""
+def parse_changes(data: bytes, places: dict[str, Place]) -> Changes:
+    """Many files are parsed one at a time, and `places` comes to be keyed by their own digests."""
+    if len(data) < _MANY * _ENTRY_BYTES:
+        return parse(data, Changes)
+    fields = parse(data, dict[str, Raw])
+    files: dict[str, Any] = parse(fields.pop("files", Raw(b"{}")), dict[str, Raw])
     values: dict[object, Any] = {}
-    for path, entry in files.items() if len(files) >= _MANY else ():
-        mode, origin = entry.mode, entry.origin
-        files[path] = replace(
-            entry, mode=values.setdefault(mode, mode), origin=values.setdefault(origin, origin)
+    for path, encoded in files.items():
+        entry = parse(encoded, Entry)
+        mode, origin = (
+            values.setdefault(entry.mode, entry.mode),
+            values.setdefault(entry.origin, entry.origin),
         )
+        files[path] = replace(entry, mode=mode, origin=origin)
         for key, _ in entry.pieces:
             if place := places.pop(key, None):
                 places[key] = place
+    return replace(parse(json.encode(fields), Changes), files=files)

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import TypeVar
 
-from agentstated.archive import framing, interning, names, rollups
+from agentstated.archive import framing, names, rollups
 from agentstated.archive.cache import ByteCache
 from agentstated.archive.codec import Codec
 from agentstated.archive.names import Point
@@ -171,10 +171,8 @@ class Objects:
 
     def _opened(self, point: Point) -> tuple[framing.Sections, Checkpoint]:
         sections = self.sections(point)
-        interning.share_places(sections.packing.places)
         with self.blame(point.name):
             found = framing.checked(sections, self.session, point)
-            interning.share_entries(found.changes.files, found.places)
             wanted = framing.pieces_of(found.changes).keys()
             if not self.pruned.roots and not wanted <= found.places.keys():
                 raise DamagedError("it does not say where all of its pieces lie")

@@ -250,7 +250,7 @@ def digest(data: bytes | memoryview) -> str:
     return blake3(data).hexdigest()
 
 
-def parse(data: bytes, record: type[T]) -> T:
+def parse(data: bytes | msgspec.Raw, record: type[T]) -> T:
     try:
         return msgspec.json.decode(data, type=record)
     except (ValueError, RecursionError) as error:

@@ -8,7 +8,7 @@ from functools import partial
 from stat import S_ISREG
 from typing import NamedTuple
 
-from agentstated import config
+from agentstated import config, heap
 from agentstated.agents.registry import agent_of
 from agentstated.agents.timeline import Moment, find_moment
 from agentstated.archive.archive import Archive
@@ -30,7 +30,7 @@ from agentstated.runtimes.container import Container
 from agentstated.settings import MIB, Settings
 
 _OPEN_POLL = 0.2
-_PRELOAD = 32 * MIB
+_PRELOAD, _PRELOAD_PIECES = 32 * MIB, 25_000
 _UNASKED = RestoreOptions(additive=True, only=frozenset({"transcript", "memory", "scratchpad"}))
 # How far apart the times of an unasked restore's sessions are, which orders them for `--continue`.
 _APART_NS = 2 * 10**9
@@ -300,12 +300,15 @@ class _PreloadingSession(Session):
     def preload(self, point: Point) -> None:
         if (state := self.state(point)) is self._preloaded:
             return
+        self._preloaded, self._pieces = state, {}
+        if len(state.places) > _PRELOAD_PIECES:
+            heap.trim()
+            return
         entries = (*state.files.values(), *setup_files(state.setup))
         pieces = {piece for entry in entries for piece in entry.pieces}
         stored = sorted((p for p in pieces if p[0] in state.places), key=lambda p: state.places[p[0]])
         if sum(size for _, size in stored) <= _PRELOAD:
             self._pieces = dict(zip(stored, super().read(state, stored), strict=True))
-        self._preloaded = state
 
     def state(self, point: Point) -> State:
         return self._preloaded if self._preloaded and self._preloaded.point == point else super().state(point)

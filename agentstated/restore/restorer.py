@@ -343,6 +343,7 @@ class Restore:
         arrived = {item.stored for item in chain(plan.writes, plan.unchanged) if item.path not in plan.failed}
         state, true_path = self._checkpoint, self._unsealer.path
         present = [path for path in state.files if true_path(path) in arrived]
+        del arrived
         ledger.note_restore(self._settings, self._container.id, self._session.id, state, self.layout, present)
 
     def finish(self, plan: Plan) -> RestoreReport:
