@@ -67,7 +67,7 @@ def many(watched, args, add):
     cpu, calm = appending()
     add(f"{name}, an append a second: median lag", statistics.median(calm), "s")
     add(f"{name}, an append a second: p99 lag", percentile(calm, 0.99), "s", most=1)
-    add(f"{name}, an append a second: share of a core", cpu, "%", most=50)
+    add(f"{name}, an append a second: share of a core", cpu, "%", most=25)
     add(f"{name}, an append a second: peak memory", watched.memory("VmHWM"), "MiB", most=250)
     watched.settle(agents)
     watched.agent().box.sh(FLOOD, user="0", detach=True)

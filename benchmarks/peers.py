@@ -100,6 +100,15 @@ class Race:
         with self._fresh(Agentstated, agent.root, counted=True) as (tool, wire):
             tool.upload()
             self._targets.add(f"{self._label}sync {name}, requests", len(wire.requests), most=20)
+            first = wire.sent
+            for case, edited in (("a further session", ()), ("the next, with a file changed", paths[:1])):
+                for path in edited:
+                    inputs.append(path, b"# changed\n")
+                agent.path(agent.transcript).unlink()
+                agent = Agent(agent.root).say()
+                wire.clear()
+                tool.upload()
+                self._targets.add(f"{self._label}{case}, share sent", wire.sent / first * 100, "%", most=10)
 
     def large(self, agent):
         size = self._args.large
