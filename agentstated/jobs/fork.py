@@ -9,8 +9,7 @@ from agentstated.archive.sink import StoreSink
 from agentstated.errors import UsageError
 from agentstated.restore.fork import fork
 from agentstated.settings import Settings
-from agentstated.spool.overlay import open_archive
-from agentstated.stores.factory import open_store
+from agentstated.spool.overlay import for_writing, open_archive
 
 MOST = 1000
 
@@ -30,4 +29,5 @@ def make_forks(
     """The id of each new session, once the store has all of it."""
     if not 1 <= count <= MOST:
         raise UsageError(f"the count of forks is a number from 1 to {MOST:,}, not {count}")
-    return fork(session, moment, StoreSink(open_store(settings)), config.host_id(settings), workspace, count)
+    sink = StoreSink(for_writing(session.objects.store, settings))
+    return fork(session, moment, sink, config.host_id(settings), workspace, count)

@@ -24,7 +24,7 @@ from agentstated.runtimes.container import Container
 from agentstated.saver.file_saver import FileSaver, Saved, Saving, Source
 from agentstated.saver.sealer import Sealer
 from agentstated.settings import Settings
-from agentstated.stores.factory import open_store
+from agentstated.spool.overlay import for_writing
 
 
 def save(
@@ -55,7 +55,7 @@ def save(
         container.workdir,
         source.agent,
     )
-    sink = StoreSink(open_store(settings))
+    sink = StoreSink(for_writing(session.objects.store, settings))
     writer = Writer(sink, session.objects.codec, session.id, State(), provenance, lane=names.REPLACED)
     secrets = KnownSecrets(settings.capture.mask_env)
     for env in (container.env, *(process.env for process in fs.processes())):

@@ -83,7 +83,7 @@ class Restore:
         image: Image,
     ) -> None:
         point = moment.point
-        self._checkpoint = session.state(point)
+        self._checkpoint = moment.checkpoint(session)
         if options.here:
             options = replace_options(options, workdir=host_folder(self._checkpoint, fs, options))
         self._settings, self._session, self._moment = settings, session, moment

@@ -10,9 +10,10 @@ from typing import BinaryIO
 from agentstated.archive import names
 from agentstated.archive.archive import Archive
 from agentstated.errors import StoreError
-from agentstated.settings import Settings
+from agentstated.settings import Settings, same_store
 from agentstated.spool import files
 from agentstated.spool.files import Spooled
+from agentstated.stores.factory import open_store
 from agentstated.stores.store import Listed, Store
 
 
@@ -69,6 +70,13 @@ class SpooledStore(Store):
 
     def delete(self, keys: Sequence[str]) -> None:
         raise StoreError("this view of the store is for reading")
+
+
+def for_writing(view: Store, settings: Settings) -> Store:
+    """The settings' store. If `view` reads that one, its client serves: another would take 50 ms to make."""
+    if isinstance(view, SpooledStore) and same_store(view.url, settings.store):
+        return view._store
+    return open_store(settings)
 
 
 def opened(source: Path | bytes) -> BinaryIO:

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from urllib.parse import unquote_plus, urlsplit
 from xml.etree import ElementTree
 
+import boto3
 from botocore.config import Config
-from botocore.session import Session
 
+from agentstated import heap
 from agentstated.settings import S3Settings
 from agentstated.stores.s3_errors import NotS3Error
 
@@ -36,7 +37,7 @@ class Clients:
         self._settings = settings
         self._timeout = timeout
         self._lock = threading.Lock()
-        self._session: Session | None = None
+        self._session: boto3.Session | None = None
         self._built: dict[bool, S3Client] = {}
 
     def get(self, *, bulk: bool) -> "S3Client":
@@ -47,13 +48,12 @@ class Clients:
             return self._built[bulk]
 
     def _build(self, connect_timeout: float) -> "S3Client":
-        # boto3's own session makes the same client, but imports a transfer manager that nothing here uses.
-        self._session = self._session or Session(profile=self._settings.profile)
+        self._session = self._session or boto3.Session(profile_name=self._settings.profile)
         # Content-MD5 is a signed header and covers the body, so the signature need not hash it again.
         s3: Any = {"payload_signing_enabled": False}
         if self._settings.addressing_style != "auto":
             s3["addressing_style"] = self._settings.addressing_style
-        client: Any = self._session.create_client(
+        client = self._session.client(
             "s3",
             region_name=self._settings.region,
             endpoint_url=self._settings.endpoint_url,
@@ -75,7 +75,9 @@ class Clients:
         events.register("before-parse.s3.GetObject", _skip_date)
         events.register("before-parse.s3.ListObjectsV2", _parse_listing)
         self.endpoint = urlsplit(client.meta.endpoint_url).netloc.rpartition("@")[2]
-        return cast("S3Client", client)
+        # Reading the description of S3 leaves 4 MiB free, which a daemon would keep.
+        heap.trim()
+        return client
 
 
 def content_md5(data: bytes) -> str:

@@ -7,6 +7,7 @@ from agentstated.agents.claude import events, locations, processes, resume, step
 from agentstated.agents.claude.setup import LOGIN, LOGIN_VARIABLES, PARTS, kept
 from agentstated.agents.events import Line, Transcripts
 from agentstated.agents.lookups import Lookups
+from agentstated.agents.names import CLAUDE_CODE
 from agentstated.agents.sessions import Import, SessionFinder
 from agentstated.agents.steps import Step
 from agentstated.archive.layout import Layout
@@ -17,7 +18,7 @@ from agentstated.redact.masker import Style
 
 
 class ClaudeCode:
-    name = "claude-code"
+    name = CLAUDE_CODE
     title = "Claude Code"
     unsigned_stand_in = b'{"type":"text","text":"[redacted]"}'
     stored_name = ""

@@ -9,6 +9,7 @@ from agentstated.agents.codex import locations
 from agentstated.agents.codex.locations import CONVENTION
 from agentstated.agents.events import Line, Transcripts
 from agentstated.agents.lookups import Lookups
+from agentstated.agents.names import CODEX
 from agentstated.agents.sessions import Import, SessionFinder
 from agentstated.agents.steps import Step
 from agentstated.archive.layout import Layout, escape, unescape
@@ -19,7 +20,7 @@ from agentstated.redact.masker import Style
 
 
 class Codex:
-    name = stored_name = "codex"
+    name = stored_name = CODEX
     title = "Codex"
     unsigned_stand_in = b"null"
     setup = tuple(f"config/{name}" for name in locations.SETUP)
