@@ -100,6 +100,11 @@ class Filesystem(ABC):
     # Two writes this close together may leave a file with the same times.
     tick_ns: int
 
+    @property
+    def knows_owners(self) -> bool:
+        """Otherwise the owner in a `Stat` is a guess."""
+        return True
+
     @abstractmethod
     def resolve(self, path: str) -> str:
         """The path with every symlink followed. Parts that do not exist are kept as they are."""

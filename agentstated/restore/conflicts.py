@@ -114,7 +114,7 @@ class Classifier:
             return False
         if self.agent.is_swept(item.stored) and time.time_ns() - found.mtime_ns > _STALE_NS:
             return True
-        if uid and found.uid != uid and not on_host(self.container, item.path):
+        if uid and (found.uid != uid or not self.fs.knows_owners) and not on_host(self.container, item.path):
             return True
         return safe_mode(found.mode, False) != safe_mode(entry.mode, False)
 

@@ -13,7 +13,7 @@ from agentstated.errors import DamagedError, RefusedError
 from agentstated.fs.base import Filesystem
 from agentstated.paths import absolute, moved, parents, within
 from agentstated.restore.options import RestoreOptions
-from agentstated.restore.users import Account, Accounts
+from agentstated.runtimes.accounts import Account, Accounts
 from agentstated.runtimes.container import Container
 from agentstated.settings import MIB
 

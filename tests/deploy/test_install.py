@@ -39,7 +39,9 @@ def install(tmp_path):
         env = {"PATH": f"{tmp_path}:/usr/bin", "HOME": str(tmp_path), "SOCKETS": " ".join(sockets)}
         env |= {"SUDO_UID": "1500", "XDG_RUNTIME_DIR": "/run/user/1500"}
         command = ["unshare", "--mount", "--propagation=private", "sh", "-ec", PREPARE, "sh", PROJECT, *flags]
-        return subprocess.run(command, env=env, check=True, capture_output=True, text=True).stdout.splitlines()
+        return subprocess.run(
+            command, env=env, check=True, capture_output=True, text=True
+        ).stdout.splitlines()
 
     return run
 

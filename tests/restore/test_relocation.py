@@ -5,7 +5,7 @@ from agentstated.archive.layout import Layout
 from agentstated.archive.records import Provenance
 from agentstated.restore import relocation
 from agentstated.restore.options import RestoreOptions
-from agentstated.restore.users import Accounts
+from agentstated.runtimes.accounts import Accounts
 from agentstated.runtimes.container import Container, Mount, Workspace
 
 PASSWD = "root:x:0:0::/root:/bin/sh\nagent:x:1000:1000::/home/agent:/bin/sh\n"

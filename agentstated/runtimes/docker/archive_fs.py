@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 import tarfile
+import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -12,10 +13,12 @@ from typing import IO
 
 from blake3 import blake3
 
+from agentstated.errors import UsageError
 from agentstated.fs.base import MAX_ENTRIES, File, Filesystem, Stat, Write, too_many_entries
 from agentstated.fs.search import SKIPPED_PATHS, worth_searching
 from agentstated.fs.symlinks import follow, join, split
 from agentstated.paths import within
+from agentstated.runtimes.accounts import Accounts
 from agentstated.runtimes.container import Container
 from agentstated.runtimes.docker.archive_api import ArchiveApi, stat_of
 from agentstated.runtimes.docker.archive_batches import Batches
@@ -80,6 +83,12 @@ class ArchiveFilesystem(Filesystem):
         self._contents: dict[str, bytes] = {}
         self._room, self._batches = CACHE_BYTES, Batches(CACHE_BYTES)
         self._changes: dict[str, int] | None = None
+        self._accounts: Accounts | None = None
+
+    @property
+    def knows_owners(self) -> bool:
+        """Podman names the container's user, as the host sees it, for every file."""
+        return not self._api.is_podman
 
     def forget(self) -> None:
         self._archive.rest()
@@ -241,7 +250,14 @@ class ArchiveFilesystem(Filesystem):
     def _stat(self, path: str) -> Stat | None:
         if self._hidden(path):
             return None
-        return self._archive.head(path)
+        try:
+            return self._archive.head(path)
+        except OSError:
+            if path not in self._uncrossed:
+                raise
+        # Podman cannot read a single file that is mounted. As a file that has just changed, it fails
+        # when it is opened, and its folder does not.
+        return Stat(stat.S_IFREG | 0o644, 1, int(time.time()) * 10**9, 0, 0, 0, 0)
 
     def _changed(self) -> dict[str, int]:
         if self._changes is None:
@@ -272,6 +288,7 @@ class ArchiveFilesystem(Filesystem):
         listings: dict[str, dict[str, Stat]] = {"/": {}} if top == "/" else {}
         # By the first name of each file that has several, the others.
         links: dict[str, list[str]] = {}
+        self._read_accounts()
         with self._archive.get(top) as tar:
             for count, member in enumerate(tar):
                 if count > MAX_ENTRIES:
@@ -283,7 +300,7 @@ class ArchiveFilesystem(Filesystem):
                     self._batches.saw(parent, member.size)
                     if parent not in listings:
                         continue
-                found = self._with_links(path, self._stat_of(member))
+                found = self._with_links(path, self._stat_of(path, member))
                 if path != top:
                     listings[parent][name] = self._stats[path] = found
                 if path != top and path in self._uncrossed:
@@ -298,7 +315,7 @@ class ArchiveFilesystem(Filesystem):
             self._link(listings, first, others)
         for path in self._uncrossed - {top}:
             parent, name = split(path)
-            if name in listings.get(parent, ()) and (mounted := self._archive.head(path)):
+            if name in listings.get(parent, ()) and (mounted := self._stat(path)):
                 listings[parent][name] = self._stats[path] = mounted
         self._listings |= listings
 
@@ -322,8 +339,25 @@ class ArchiveFilesystem(Filesystem):
         size, inode, links = self._hard_links[path]
         return found._replace(size=size, inode=inode, links=links)
 
-    def _stat_of(self, member: tarfile.TarInfo) -> Stat:
+    def _read_accounts(self) -> None:
+        """Call it before a download, during which the engine answers nothing else about the container."""
+        if self._api.is_podman and self._accounts is None:
+            texts = []
+            for path in ("/etc/passwd", "/etc/group"):
+                try:
+                    texts.append(os.fsdecode(self._archive.read(path, 0, SMALL_FILE)))
+                except OSError:
+                    # An image need not have them.
+                    texts.append("")
+            self._archive.rest()
+            self._accounts = Accounts(*texts)
+
+    def _stat_of(self, path: str, member: tarfile.TarInfo) -> Stat:
         uid, gid = self._api.container_ids(member.uid, member.gid)
+        if self._accounts:
+            container = self._container
+            with suppress(UsageError):
+                _, uid, gid, _ = self._accounts.likely_owner(path, container.user, container.env.get("HOME"))
         return stat_of(member)._replace(uid=uid, gid=gid)
 
     def _keep(self, path: str, tar: tarfile.TarFile, member: tarfile.TarInfo) -> None:
@@ -370,10 +404,11 @@ class ArchiveFilesystem(Filesystem):
             self._download(*batch)
             if path in self._contents:
                 return self.open(path)
+        self._read_accounts()
         with self._archive.get(path) as tar:
             if (member := tar.next()) is None or not member.isreg():
                 raise FileNotFoundError(errno.ENOENT, "not a regular file", path)
-            found = self._stat_of(member)._replace(
+            found = self._stat_of(path, member)._replace(
                 ctime_ns=found.ctime_ns, inode=found.inode, links=found.links
             )
             if member.size <= SMALL_FILE and (source := tar.extractfile(member)):

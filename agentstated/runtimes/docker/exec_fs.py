@@ -91,6 +91,10 @@ class ExecFilesystem(ArchiveFilesystem):
     def has_shell(self) -> bool:
         return self._shell is not None
 
+    @property
+    def knows_owners(self) -> bool:
+        return self.has_shell or super().knows_owners
+
     def stand_back(self) -> None:
         self._archive.stand_back()
 

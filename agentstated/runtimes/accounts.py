@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from agentstated import regex
 from agentstated.errors import UsageError
-from agentstated.paths import absolute
+from agentstated.paths import absolute, within
 
 _NUMBER = regex.lazy(r"[0-9]{1,9}")
 _PASSWD = regex.lazy(r"(?m)^([^:\n]*):[^:\n]*:([0-9]{1,9}):([0-9]{1,9}):[^:\n]*:([^:\n]*)")
@@ -41,3 +41,9 @@ class Accounts:
         if gid is None:
             raise UsageError(f"the target's /etc/group has no group {group!r}: give a gid with --user")
         return account._replace(gid=gid)
+
+    def likely_owner(self, path: str, user: str, home: str | None) -> Account:
+        """Whoever has the path in their home, or else the container's `user`, whose HOME is `home`."""
+        holders = [account for account in self.listed if within(path, account.home)]
+        owner = max(holders, key=lambda account: len(account.home), default=None)
+        return owner if owner and owner.home not in ("/", home) else self.find(user)
