@@ -20,9 +20,9 @@ from agentstated.archive.hints import Hint
 from agentstated.archive.parallel import ahead
 from agentstated.archive.recency import believed
 from agentstated.errors import UsageError
-from agentstated.review import caches
-from agentstated.review.catalog_cache import SCHEMA, CatalogCache, Known, Progress
-from agentstated.review.catalog_rows import UNREADABLE, Row, pending_ids, read_row
+from agentstated.review.indexes import caches
+from agentstated.review.indexes.catalog_cache import SCHEMA, CatalogCache, Known, Progress
+from agentstated.review.indexes.catalog_rows import UNREADABLE, Row, pending_ids, read_row
 from agentstated.review.listings import Listing, listings
 from agentstated.settings import HOUR, MINUTE, Settings
 from agentstated.stores.factory import open_store
@@ -257,7 +257,7 @@ def _bounds(new: Iterable[Hint], walked: Iterable[Hint]) -> dict[str, float]:
 
 def forget(settings: Settings, session_ids: Iterable[str]) -> None:
     """Purge sessions from this host's catalog and search index."""
-    from agentstated.review import search_index
+    from agentstated.review.indexes import search_index
 
     ids, url = list(session_ids), open_store(settings).url
     purges: dict[str, Callable[[Path], None]] = {

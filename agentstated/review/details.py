@@ -16,9 +16,9 @@ from agentstated.archive.parallel import ahead
 from agentstated.archive.records import KINDS, Base, Kind, Provenance
 from agentstated.archive.session import Session
 from agentstated.archive.state import State
-from agentstated.review.catalog_rows import UNREADABLE, moment, pending_ids
 from agentstated.review.conversation import Conversation, ModelUse
 from agentstated.review.files import File, listing
+from agentstated.review.indexes.catalog_rows import UNREADABLE, moment, pending_ids
 from agentstated.settings import MIB
 
 # About a second of reading.

@@ -9,7 +9,7 @@ from agentstated.archive.layout import escape, unescape
 from agentstated.archive.records import KINDS, Entry, Kind
 from agentstated.archive.state import State
 from agentstated.errors import NotFoundError
-from agentstated.review.catalog_rows import moment
+from agentstated.review.indexes.catalog_rows import moment
 
 # As git decides it.
 _SNIFFED = 8000

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from urllib.parse import unquote
 
 from agentstated.errors import UsageError
-from agentstated.review.catalog_rows import Row
+from agentstated.review.indexes.catalog_rows import Row
 
 # By the origin of a derived name, how many parts follow it at least.
 _PARTS = {"devcontainer": 3, "compose": 4, "gitlab": 3, "devpod": 2, "name": 2, "folder": 2}

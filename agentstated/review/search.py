@@ -17,13 +17,13 @@ from agentstated.archive.records import KINDS, Kind
 from agentstated.archive.session import Session
 from agentstated.archive.state import State
 from agentstated.errors import Error, NotFoundError, RefusedError
-from agentstated.review import caches, search_index
 from agentstated.review.catalog import Catalog
-from agentstated.review.catalog_rows import UNREADABLE, Row, read_row
+from agentstated.review.indexes import caches, search_index
+from agentstated.review.indexes.catalog_rows import UNREADABLE, Row, read_row
+from agentstated.review.indexes.search_files import Omission, Source, heads, texts
+from agentstated.review.indexes.search_index import Candidate, Index
+from agentstated.review.indexes.search_text import Pattern
 from agentstated.review.listings import Listing, listings
-from agentstated.review.search_files import Omission, Source, heads, texts
-from agentstated.review.search_index import Candidate, Index
-from agentstated.review.search_text import Pattern
 from agentstated.settings import Settings
 
 _COMMIT_SECONDS = 5

@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 import zstandard
 
-from agentstated.review import search_files, search_text
 from agentstated.review.catalog import forget
+from agentstated.review.indexes import search_files, search_text
 from tests.review.shelf import said
 
 

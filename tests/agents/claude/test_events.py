@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentstated.agents.claude.events import read_line
-from agentstated.review.search_text import searchable_text
+from agentstated.review.indexes.search_text import searchable_text
 from tests.rig.recordings import WORK, Script
 
 

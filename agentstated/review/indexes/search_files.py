@@ -11,7 +11,7 @@ from agentstated.archive.records import Entry
 from agentstated.archive.session import Session
 from agentstated.archive.state import State
 from agentstated.review import files
-from agentstated.review.search_text import Part, parts
+from agentstated.review.indexes.search_text import Part, parts
 from agentstated.settings import MIB
 
 MAX_FILE = 8 * MIB

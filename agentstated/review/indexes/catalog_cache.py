@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from agentstated.archive import names
 from agentstated.archive.hints import time_of
-from agentstated.review import caches
+from agentstated.review.indexes import caches
 
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS sessions (id TEXT PRIMARY KEY, bound REAL, token INTEGER, row BLOB);

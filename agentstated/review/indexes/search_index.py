@@ -14,9 +14,9 @@ from blake3 import blake3
 
 from agentstated.archive import names
 from agentstated.archive.records import Kind, Piece
-from agentstated.review import caches
-from agentstated.review.search_files import Omission, Source
-from agentstated.review.search_text import Part, Pattern
+from agentstated.review.indexes import caches
+from agentstated.review.indexes.search_files import Omission, Source
+from agentstated.review.indexes.search_text import Part, Pattern
 from agentstated.state.directory import make_private
 
 T = TypeVar("T")

@@ -1,0 +1,1 @@
+"""The local databases that make listing and searching quick, and what goes into them."""
