@@ -15,7 +15,7 @@ _STUCK = 5 * MINUTE
 
 
 def stuck(destinations: Destinations, workers: list[Worker]) -> list[str]:
-    """What a restart could mend. A store that fails is not that, as long as we keep trying it."""
+    """The stalls that a restart could fix. A failing store is not one, while uploads are retried."""
     now, found = time.monotonic(), []
     for worker in workers:
         if (capture := worker.state.capture) and capture.status().busy_for > _STUCK:

@@ -24,7 +24,7 @@ def probe(store: Store) -> Future[object]:
 
 
 def first_answer(asked: Future[object]) -> None:
-    """Raise a store's refusal. Silence, or any passing failure, is an outage to sit out."""
+    """Raise a permanent error from the store. A timeout or a transient error is only an outage."""
     wait([asked], _FIRST_ANSWER)
     error = asked.exception() if asked.done() else None
     if error and not isinstance(error, StoreUnavailableError):
@@ -34,7 +34,7 @@ def first_answer(asked: Future[object]) -> None:
 class Maintenance:
     def __init__(self, destination: Destination) -> None:
         self._destination = destination
-        # It exists once the store has answered, and is touched at each prune.
+        # This file exists once the store has answered, and is touched at each prune.
         self._stamp = directory.for_store(destination.settings.state_dir, "stores", destination.store.url)
         self._probe: Future[object] | None = probe(destination.store)
         self._probed = time.monotonic()
@@ -43,7 +43,7 @@ class Maintenance:
         self.prune_error: str | None = None
 
     def check_store(self) -> None:
-        """Refuse a store that has never worked and says no. One that has worked may yet be mended."""
+        """Raise the store's error if it has never worked. One that has worked before is retried."""
         assert self._probe
         if not self._stamp.exists():
             first_answer(self._probe)

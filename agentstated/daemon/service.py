@@ -60,11 +60,11 @@ class Service:
     def run(self) -> int:
         for number in SIGNALS:
             signal.signal(number, lambda received, _: self._signals.put(received))
-        # A restart blocks them, so that none ends the new process before this point.
+        # They are blocked across a restart's exec, so that none kills us before the handlers are set.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-        # An append takes dozens of system calls, and after each it waits this long for a thread that is busy.
+        # An append takes dozens of system calls, and after each a busy thread may keep the GIL this long.
         sys.setswitchinterval(0.0005)
-        # Each container takes a few dozen handles.
+        # Each container takes a few dozen file descriptors.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         logs.configure(self._settings.log_level)
@@ -211,7 +211,7 @@ class Service:
             systemd.notify("STOPPING=1")
         deadline = time.monotonic() + self._settings.shutdown_deadline
         self._supervisor.stop(deadline - self._settings.shutdown_deadline / 4)
-        # No container is watched meanwhile, so a restart leaves the backlog to the next process.
+        # No container is watched while we flush, so a restart leaves the backlog to the next process.
         until = 0 if self._restarting else deadline
         try:
             flushes = [aside(partial(_flush, each, until)) for each in self._destinations]

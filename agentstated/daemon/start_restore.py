@@ -42,7 +42,7 @@ T = TypeVar("T")
 _PREFETCH_KEPT = 20.0
 # How long after its exit a container that would need its restore again is watched for a restart.
 _RESTART_WITHIN = 120.0
-# A container that has run for this many seconds before its start is heard of is no longer disturbed.
+# A start that we learn of this many seconds late counts as missed.
 _MISSED_AFTER = 20.0
 # The longest that a container which asks for nothing is held for its worker to attach.
 _ATTACHED_WITHIN = 3.0
@@ -135,7 +135,7 @@ class StartRestorer:
             )
             start, fetch = _await(attached, access)
         except AbandonedError:
-            # A devcontainer that has stopped may be older than this installation.
+            # Only an explicit request is reported: a stopped devcontainer may predate the daemon.
             if request.asked:
                 self._note_unrestored(container, request, known)
         else:
@@ -189,7 +189,7 @@ class StartRestorer:
             timer.start()
 
     def _on_created_unasking(self, tracked: _Tracked, event: Event) -> None:
-        """It may be frozen already. Kept so until its worker attaches, even a quick exit is captured."""
+        """Keep a container with no restore frozen until its worker attaches, so a quick exit is captured."""
         captured = labels.is_enabled(event.labels, opt_in=self._settings.opt_in)
         if captured and labels.RUNNER not in event.labels and tracked.start.is_expected:
             tracked.start.expect(_ATTACHED_WITHIN)
@@ -202,7 +202,7 @@ class StartRestorer:
             tracked.start.expect()
 
     def _on_unlisted(self, tracked: _Tracked) -> None:
-        # It may be newer than the listing.
+        # The container may have been created after the listing was made.
         if self._runtime.is_removed(tracked.start.id):
             self._on_removed(tracked)
 
@@ -217,7 +217,7 @@ class StartRestorer:
             return
         request = self._request(container)
         if request is None and tracked.start.is_expected:
-            # It is held for its worker, which lets it go as it attaches. A timer does otherwise.
+            # It stays frozen until its worker attaches, or a timer expires.
             return
         if request is None and not container.labels.keys() & {labels.ENABLE, labels.RUNNER}:
             # With `opt_in`, a misspelt label may be the very reason that it is left alone.
@@ -257,7 +257,7 @@ class StartRestorer:
         self._renew(tracked)
         if container and not container.auto_remove and (request := self._request(container)):
             receipt = Receipt(self._ledgers(container), container)
-            # No event comes before a restart.
+            # A restart has no `create` event to warn us, so it is expected from now on.
             if request.asked and (not receipt.is_valid() or receipt.is_lost_at_restart()):
                 tracked.start.expect(_RESTART_WITHIN)
 
@@ -291,7 +291,7 @@ class StartRestorer:
         return ledger.root(self._settings.for_workspace(container.workspace.name))
 
     def _may_freeze(self, event: Event) -> bool:
-        """By all of its labels, which is all that an event has."""
+        """Judged by the event's labels, which include the image's."""
         asks = labels.restore_reference(event.labels) or on_start.label_problems(event.labels, self._settings)
         return bool(asks) and labels.RUNNER not in event.labels
 
@@ -302,7 +302,7 @@ class StartRestorer:
             return None
         return on_start.wanted(container, self._settings)
 
-    # Writing it, on the container's worker.
+    # Writing the session. These run on the container's worker thread.
 
     def _restore(
         self,
@@ -371,7 +371,7 @@ class StartRestorer:
             (report,) = restored.reports
             folder = unescape(report.layout.project)
             mount = access.container.mount_of(folder)
-            # What lies in a shared folder may be anyone's.
+            # Transcripts in a shared mount may be another container's.
             found = (folder and not (mount and mount.shared) and access.filesystem.scan(folder)) or {}
             present = [name for name, stat in found.items() if S_ISREG(stat.mode)]
             record, notes = late.judge(

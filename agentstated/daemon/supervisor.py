@@ -119,7 +119,7 @@ class Supervisor:
             self._engine.restorer.close()
 
     def _collect_garbage(self) -> None:
-        """A finished capture is a cycle of old objects, which Python by itself may not look at for months."""
+        """A finished capture leaves reference cycles in the oldest generation, which is rarely collected."""
         sent, now = sum(each.uploader.objects_sent for each in self._destinations), time.monotonic()
         if (self._has_garbage or sent != self._sent) and now - self._collected_at >= _COLLECT_EVERY:
             if self._has_garbage:

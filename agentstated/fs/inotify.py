@@ -54,7 +54,7 @@ class _Watch:
         self.owner.lose(self, moved=False)
 
     def on_queue_overflow(self) -> None:
-        # The news of this folder's deletion may be among what was lost, and its inode in use again.
+        # The lost events may include this folder's deletion, and its inode may have been reused.
         self.target = (-1, -1, self.target[2])
 
     def on_events_lost(self) -> None:
@@ -94,7 +94,7 @@ class Watches:
             self._overrun = True
 
     def hint(self, path: str | None) -> None:
-        """None stands for everything."""
+        """Report that a path may have changed, or with None that any path may have."""
         with self._lock:
             if self._everything:
                 return

@@ -12,7 +12,7 @@ class Resolver:
         self._folders: dict[str, str] = {}
 
     def real(self, path: str) -> str:
-        """With the symlinks in its parents followed. Those are remembered, being dear through a shell."""
+        """With the symlinks in its parents followed. Those are cached: through a shell they are slow."""
         folder, name = posixpath.split(path)
         if folder not in self._folders:
             self._folders[folder] = self.resolve(folder)

@@ -17,7 +17,7 @@ CACHED = 12
 NO_FOLDER = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 
-# The statfs(2) types of filesystems whose files are switches and views of the kernel.
+# The statfs(2) types of filesystems whose files are kernel interfaces, not data.
 KERNEL_TYPES = {
     0x9FA0: "proc",
     0x62656572: "sysfs",

@@ -15,7 +15,7 @@ class MemoryFile(File):
         return self._data[offset : offset + size]
 
     def close(self) -> None:
-        """There is nothing to give up."""
+        """It holds no file descriptor."""
 
 
 class SingleFile(Filesystem):

@@ -10,7 +10,7 @@ class Lateness(NamedTuple):
     """Why a container's command ran before it was frozen."""
 
     reason: str
-    # It always does with this way into the engine, so the command has to wait for the marker.
+    # This kind of access is always late, so the command has to wait for the marker file.
     usual: bool = False
 
 

@@ -22,7 +22,7 @@ _PAUSES = [0.005 * 1.3**step for step in range(29)]
 
 @cache
 def containers_folder(api: Api) -> str:
-    """Podman takes a quarter of a second to say."""
+    """Slow: Podman takes a quarter of a second to answer."""
     with api.calling("describe itself") as client:
         info = client.info()
     return f"{info['DockerRootDir']}/{info['Driver']}-containers"

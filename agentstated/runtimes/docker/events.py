@@ -20,7 +20,7 @@ KINDS = {
     "unpause": EventKind.UNPAUSED,
     "die": EventKind.EXITED,
     "destroy": EventKind.REMOVED,
-    # Podman's words.
+    # Podman's names for these events.
     "exec": EventKind.EXEC,
     "died": EventKind.EXITED,
     "remove": EventKind.REMOVED,

@@ -230,7 +230,7 @@ class ExecFilesystem(ArchiveFilesystem):
         return self._shell
 
     def _run(self, command: Sequence[str], limit: int = MAX_LISTING) -> Answer | None:
-        """None without a shell. One that is lost is not tried again before `forget`."""
+        """None without a shell. A shell that has died is not restarted before `forget`."""
         try:
             return shell.run(command, limit) if (shell := self._session()) else None
         except ShellLostError:

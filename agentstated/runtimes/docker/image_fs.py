@@ -38,7 +38,7 @@ class _ImageArchive(ArchiveApi):
             try:
                 _remove(self._api, self._container)
             except Error:
-                # It tries once more. After that, the next daemon does.
+                # The cleaner process tries again. If that fails, the next daemon removes it.
                 cleaner.communicate()
             else:
                 cleaner.communicate(b"\n")

@@ -50,7 +50,7 @@ class CliLauncher:
         words = ["create", *arguments.for_create()]
         with self._spawn(words, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as client:
             while client.poll() is None:
-                # A pull is cut short. A mere creation may finish, so that its container is known and removed.
+                # On cancellation a pull is stopped, but a creation gets time to finish, so we can remove it.
                 asked = cancelled()
                 try:
                     client.wait(_CREATION)

@@ -13,7 +13,7 @@ from agentstated.runtimes.procfs.process_table import groups_of
 from agentstated.runtimes.procfs.root_mount import RootMount
 from agentstated.runtimes.procfs.user_namespace import CAP_DAC_OVERRIDE, has_capability
 
-# Under these, the pid on the host is a sandbox's, and its root is not the container's.
+# Under these OCI runtimes, the pid on the host is a sandbox's, and its root is not the container's.
 SANDBOXES = re.compile("runsc|gvisor|kata|firecracker|krun")
 
 
@@ -31,7 +31,7 @@ class PinnedProcess:
     def __init__(
         self, container: str, pid: int, exit_delay: ExitDelay | None, *, needs_layer_marks: bool = True
     ) -> None:
-        """The last is `RootMount`'s."""
+        """`needs_layer_marks` is passed on to `RootMount`."""
         self.pid, self.exit_delay, self._needs_layer_marks = pid, exit_delay, needs_layer_marks
         with ExitStack() as stack:
             try:

@@ -46,7 +46,7 @@ class RootMount:
         # What cannot be learned here, about the mount or the image, is asked of the engine.
         with suppress(OSError):
             parent = parent_of(pid)
-            # Both stay usable once the parent has exited.
+            # The open mount table and root stay usable once the parent has exited.
             self._table = self._resources.enter_context(io.FileIO(f"/proc/{parent}/mountinfo"))
             entry = self._find()
             self._mounted = entry is not None
