@@ -93,6 +93,10 @@ class TargetScan:
         self.kept_folders: set[str] = set()
         self.unreadable: dict[str, str] = {}
 
+    def is_owned_by(self, found: Stat, uid: int) -> bool:
+        """False where owners can only be guessed, so that a restore sets them."""
+        return found.uid == uid and self._fs.knows_owners
+
     def items(
         self, state: State, layout: Layout, options: RestoreOptions, agent: Agent
     ) -> dict[str, TargetItem]:

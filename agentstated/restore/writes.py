@@ -52,7 +52,7 @@ def folder_steps(
             continue
         if folder == own.get("temp"):
             # Others may share its parent, so the agent refuses it unless it is private.
-            if not found or (found.uid, S_IMODE(found.mode)) != (uid, 0o700):
+            if not found or not scan.is_owned_by(found, uid) or S_IMODE(found.mode) != 0o700:
                 steps.append(Write(folder, "dir", uid, gid, 0o700))
         elif not found:
             if folder == "/tmp":
@@ -61,7 +61,7 @@ def folder_steps(
             is_own = folder == own.get("home") or any(within(folder, root) for root in roots)
             is_shared = found.mode & S_ISVTX or on_host(container, folder)
             mode = safe_mode(modes.get(folder, found.mode), True)
-            if is_own and uid and not is_shared and found.uid != uid:
+            if is_own and uid and not is_shared and not scan.is_owned_by(found, uid):
                 steps.append(Write(folder, "dir", uid, gid, mode))
             elif mode != safe_mode(found.mode, True):
                 steps.append(Write(folder, "dir", *_owner(folder, found, scan, container, layout), mode))

@@ -72,3 +72,46 @@ def test_a_stopped_containers_mounts_are_listed_with_what_they_hold(runtime, con
         assert (files.stat("/w/v/g").links, files.read("/w/v/g", 9)) == (2, b"f\n")
         files.forget()
         assert (files.readlink("/w/link"), files.read("/w/link/f", 9)) == ("v/a", b"f\n")
+
+
+def test_a_name_is_never_taken_for_a_pattern(runtime, containers):
+    names = ["[id].tsx", "[x].ts", "x.ts", "[slug]/page", "a*", "a?", "b\\c", "[v]/[y]", "[v]/y", "???"]
+    script = 'cd /w; mkdir "[slug]"; ln -s x.ts "[l]"; for name; do printf %s "$name" > "$name"; done'
+    box = containers.run("--volume=/w/[v]", user=0, command=["sh", "-c", script, "sh", *names])
+    assert box.wait() == 0
+    with runtime.attach(runtime.inspect(box.id), "exec") as access:
+        files = access.filesystem
+        assert [files.read(f"/w/{name}", 99).decode() for name in names] == names
+        assert (files.stat("/w/x*"), list(files.scan("/w/[slug]"))) == (None, ["page"])
+        files.forget()
+        assert files.readlink("/w/[l]") == "x.ts"
+        assert files.write([Write("/w/[v]/[new]", "file", 0, 0), Write("/w/[slug]/new", "file", 0, 0)]) == []
+        gone = ["[x].ts", "[slug]/page", "[slug]/new", "[slug]", "[v]/[y]", "a*", "[l]", "???"]
+        assert files.write([Write(f"/w/{name}", "absent", 0, 0) for name in gone]) == []
+        assert sorted(files.scan("/w")) == ["[id].tsx", "[v]", "a?", "b\\c", "x.ts"]
+        assert sorted(files.scan("/w/[v]")) == ["[new]", "y"]
+
+
+def test_a_name_that_is_not_utf8_is_found_and_deleted(runtime, containers):
+    script = r"cd /tmp; bad=$(printf 'a\377'); mkdir d$bad; echo 1 > $bad; echo 22 > d$bad/f"
+    box = containers.run(command=script)
+    assert box.wait() == 0
+    with runtime.attach(runtime.inspect(box.id)) as access:
+        files, paths = access.filesystem, ["/tmp/a\udcff", "/tmp/da\udcff/f"]
+        assert [files.read(path, 9) for path in paths] == [b"1\n", b"22\n"]
+        assert files.stat("/tmp/a\udcfe") is None
+        assert files.write([Write(path, "absent", 0, 0) for path in paths]) == []
+        assert (files.scan("/tmp/da\udcff"), list(files.scan("/tmp"))) == ({}, ["da\udcff"])
+        assert files.write([Write("/tmp/da\udcff", "absent", 0, 0)]) == []
+        assert files.scan("/tmp") == {}
+
+
+def test_a_mounted_file_does_not_hide_its_folder(runtime, containers, engine):
+    box = containers.run("--volume=/etc/hostname:/tmp/mounted:ro", command="echo kept > /tmp/other")
+    assert box.wait() == 0
+    with runtime.attach(runtime.inspect(box.id)) as access:
+        files = access.filesystem
+        assert (sorted(files.scan("/tmp")), files.read("/tmp/other", 9)) == (["mounted", "other"], b"kept\n")
+        if engine.kind.podman:
+            with pytest.raises(OSError, match="not a directory"):
+                files.open("/tmp/mounted")

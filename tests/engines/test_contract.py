@@ -133,6 +133,28 @@ def test_exec_access_captures_and_restores(cli, daemon, containers):
     turns.assert_one_history(cli)
 
 
+def test_owners_are_right_between_stopped_containers(cli, containers, engine):
+    if not engine.kind.podman:
+        pytest.skip("Docker's archive calls tell owners")
+    turns = Turns()
+    source = containers.run(user=0)
+    source.sh(turns.next()[0], user=1000)
+    source.kill()
+    source.wait()
+    cli.ok("sync", source.name)
+    project = turns.script.transcript.rpartition("/")[0]
+    for flags in ({"user": 0}, {}):
+        target = containers.run(**flags)
+        target.sh(
+            f"mkdir -p {project} notes; echo 1 > notes/turn; chmod 600 notes/turn; touch {project}/x", user=0
+        )
+        target.kill()
+        target.wait()
+        cli.ok("restore", turns.script.id, target.name)
+        owners = target.start().sh(f"stat -c %u {project} {turns.script.transcript} notes notes/turn", user=0)
+        assert owners.split() == ["1000"] * 4
+
+
 def test_the_real_cli_resumes_turn_after_turn(cli, daemon, containers, model):
     running, session = daemon(), str(uuid.uuid4())
     model.on("TURN", tool("Bash", command="echo x >> tally; echo count-$(wc -l < tally)."), "Done.")

@@ -6,11 +6,13 @@ import io
 import json
 import math
 import os
+import re
 import stat
 import tarfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from posixpath import normpath
 from typing import IO, Any
 
 from docker.errors import create_api_error_from_http_exception
@@ -18,7 +20,8 @@ from requests import HTTPError
 
 from agentstated.errors import RemovedError
 from agentstated.fs.base import Stat
-from agentstated.fs.symlinks import split
+from agentstated.fs.symlinks import join, split
+from agentstated.paths import within
 from agentstated.runtimes.container import short_id
 from agentstated.runtimes.docker.client import BROKEN, TIMEOUT, Api, RejectedError
 from agentstated.runtimes.docker.inspect import nanoseconds
@@ -37,12 +40,21 @@ TAR_TYPES = {
     tarfile.CHRTYPE: stat.S_IFCHR,
     tarfile.BLKTYPE: stat.S_IFBLK,
 }
+# Podman reads a path as a glob, so these characters need quoting.
+GLOB = re.compile(r"[?[\\]")
+# It calls a path missing if that has a star, quoted or not, or a byte that is not UTF-8.
+UNNAMEABLE = re.compile("[*\udc80-\udcff]")
 
 
 def stat_of(member: tarfile.TarInfo) -> Stat:
     mode = TAR_TYPES.get(member.type, stat.S_IFREG) | stat.S_IMODE(member.mode)
     size = len(os.fsencode(member.linkname)) if member.issym() else member.size
     return Stat(mode, size, int(member.mtime) * 10**9, 0, 0, member.uid, member.gid)
+
+
+def path_in(top: str, name: str) -> str:
+    """Where a download's member lies. Its name begins with the top's, which Podman omits for a mount."""
+    return normpath(join(top, name.lstrip("/") if top == "/" else name.partition("/")[2]))
 
 
 class _Timed:
@@ -58,14 +70,18 @@ class _Timed:
 
 
 class ArchiveApi:
-    def __init__(self, api: Api, container: str) -> None:
-        self._api, self._container = api, container
+    def __init__(self, api: Api, container: str, mount_points: Sequence[str] = ()) -> None:
+        self._api, self._container, self._mount_points = api, container, mount_points
         self._download = ExitStack()
         self._settled_at = 0.0
         self._cursor: tuple[str, IO[bytes]] | None = None
 
     def head(self, path: str) -> Stat | None:
         """Without an owner, and with whole seconds, to agree with a tar."""
+        if (top := self.nameable(path)) != path:
+            with suppress(FileNotFoundError), self.get(top) as tar:
+                return next((stat_of(member) for member in tar if path_in(top, member.name) == path), None)
+            return None
         try:
             found = self._describe(path)
         except FileNotFoundError:
@@ -89,11 +105,14 @@ class ArchiveApi:
 
     def _describe(self, path: str) -> Any:
         with self._request("HEAD", path) as response:
-            return json.loads(base64.b64decode(response.headers[STAT_HEADER]))
+            # Podman uses the alphabet for URLs, and Docker the standard one. This reads both.
+            return json.loads(base64.urlsafe_b64decode(response.headers[STAT_HEADER]))
 
     @contextmanager
     def get(self, path: str, seconds: float = LISTING_TIMEOUT) -> Iterator[tarfile.TarFile]:
         """The engine holds the container's lock until this is left."""
+        if self.nameable(path) != path:
+            raise OSError(errno.EILSEQ, "Podman cannot copy it by this name", path)
         with self._request("GET", path) as response:
             source: Any = _Timed(response.raw, seconds)
             try:
@@ -160,20 +179,37 @@ class ArchiveApi:
         itself then cannot be made.
         """
         if is_folder:
-            with self.get(path) as tar:
-                if tar.next() and tar.next():
+            with self.get(top := self.nameable(path)) as tar:
+                if any(path_in(top, member.name).startswith(f"{path}/") for member in tar):
                     raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), path)
-        parent, name = split(path)
+        parent = self.nameable(split(path)[0])
+        # Podman looks an upload's folder up as a glob, but then uses it as it is spelt.
+        while self._quoted(parent) != parent:
+            parent = split(parent)[0]
+        name = path.removeprefix(parent).lstrip("/")
         link = tarfile.TarInfo(name)
         link.type, link.linkname = tarfile.LNKTYPE, name
-        # Podman clears a folder only for a file.
-        members = (tarfile.TarInfo(name), link) if is_folder else (link,)
+        # Podman clears a folder only for a file, and would link to a symlink's target. So a file goes first.
+        members = (tarfile.TarInfo(name), link) if is_folder or self._api.is_podman else (link,)
         headers = b"".join(member.tobuf(tarfile.GNU_FORMAT) for member in members)
         archive = io.BytesIO(headers + bytes(2 * tarfile.BLOCKSIZE))
         with suppress(OSError), self._request("PUT", parent, archive, over_folder=is_folder):
             pass
         if self.head(path):
-            raise OSError(errno.ENOTSUP, "Docker could not delete it without a shell in the container", path)
+            raise OSError(errno.ENOTSUP, "it cannot be deleted without a shell in the container", path)
+
+    def nameable(self, path: str) -> str:
+        """The path itself, or else its nearest ancestor that the engine can be asked for."""
+        if self._api.is_podman and (found := UNNAMEABLE.search(path)):
+            return path[: found.start()].rpartition("/")[0] or "/"
+        return path
+
+    def _quoted(self, path: str) -> str:
+        """Podman finds the mount by the path's text, and takes the rest for a glob."""
+        if not self._api.is_podman:
+            return path
+        mount = max((point for point in self._mount_points if within(path, point)), key=len, default="")
+        return mount + GLOB.sub(r"\\\g<0>", path[len(mount) :])
 
     @contextmanager
     def _request(
@@ -182,7 +218,7 @@ class ArchiveApi:
         self._settle()
         self._before_mounting()
         url = self._api.url(f"/containers/{self._container}/archive")
-        query = {"path": os.fsencode(path), "noOverwriteDirNonDir": json.dumps(not over_folder)}
+        query = {"path": os.fsencode(self._quoted(path)), "noOverwriteDirNonDir": json.dumps(not over_folder)}
         # Otherwise Podman gives every file to the container's user.
         query["copyUIDGID"] = "false"
         headers = {"Accept-Encoding": "identity"}

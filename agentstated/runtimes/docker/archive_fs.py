@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from posixpath import normpath
 from typing import IO
 
 from blake3 import blake3
@@ -20,7 +19,7 @@ from agentstated.fs.symlinks import follow, join, split
 from agentstated.paths import within
 from agentstated.runtimes.accounts import Accounts
 from agentstated.runtimes.container import Container
-from agentstated.runtimes.docker.archive_api import ArchiveApi, stat_of
+from agentstated.runtimes.docker.archive_api import ArchiveApi, path_in, stat_of
 from agentstated.runtimes.docker.archive_batches import Batches
 from agentstated.runtimes.docker.client import DELETED, Api
 from agentstated.runtimes.docker.tar_writer import TarWriter
@@ -33,11 +32,6 @@ MAX_CHANGED_ENTRIES = 500
 
 def off_limits(path: str) -> bool:
     return any(within(path, folder) for folder in SKIPPED_PATHS) and not within(path, "/dev/shm")
-
-
-def _path_in(top: str, name: str) -> str:
-    """Where a download's member lies. Its name begins with the top's, which Podman omits for a mount."""
-    return normpath(join(top, name.lstrip("/") if top == "/" else name.partition("/")[2]))
 
 
 class FetchedFile(File):
@@ -70,7 +64,7 @@ class ArchiveFilesystem(Filesystem):
 
     def __init__(self, api: Api, container: Container, archive: ArchiveApi | None = None) -> None:
         self._api, self._container = api, container
-        self._archive = archive or ArchiveApi(api, container.id)
+        self._archive = archive or ArchiveApi(api, container.id, [m.path for m in container.mounts])
         # Whether its tmpfs mounts hold, or held, files that we would be wrong to call missing.
         self.tmpfs_matters = container.state == "stopped"
         # A download from Podman shows what these mounts cover, not what they hold.
@@ -285,6 +279,7 @@ class ArchiveFilesystem(Filesystem):
     def _load_tree(self, top: str, skip: Collection[str]) -> None:
         if self._hidden(top):
             return
+        top = self._archive.nameable(top)
         listings: dict[str, dict[str, Stat]] = {"/": {}} if top == "/" else {}
         # By the first name of each file that has several, the others.
         links: dict[str, list[str]] = {}
@@ -293,9 +288,9 @@ class ArchiveFilesystem(Filesystem):
             for count, member in enumerate(tar):
                 if count > MAX_ENTRIES:
                     raise too_many_entries(top)
-                parent, name = split(path := _path_in(top, member.name))
+                parent, name = split(path := path_in(top, member.name))
                 if member.islnk():
-                    links.setdefault(_path_in(top, member.linkname), []).append(path)
+                    links.setdefault(path_in(top, member.linkname), []).append(path)
                 if path != top:
                     self._batches.saw(parent, member.size)
                     if parent not in listings:
@@ -382,10 +377,10 @@ class ArchiveFilesystem(Filesystem):
 
     def _download(self, folder: str, wanted: set[str]) -> None:
         """What does not come, or has changed since it was listed, is left to a call of its own."""
-        self._contents = {}
+        self._contents, folder = {}, self._archive.nameable(folder)
         with suppress(OSError), self._archive.get(folder) as tar:
             for member in tar:
-                if (path := _path_in(folder, member.name)) in wanted:
+                if (path := path_in(folder, member.name)) in wanted:
                     wanted.remove(path)
                     listed = self._stats.get(path)
                     if (
@@ -400,7 +395,10 @@ class ArchiveFilesystem(Filesystem):
 
     def _open(self, path: str, found: Stat) -> File:
         self._hidden(path)
-        if batch := self._batches.take(path):
+        batch = self._batches.take(path)
+        if not batch and (top := self._archive.nameable(path)) != path and found.size <= CACHE_BYTES:
+            self._stats[path], batch = found, (top, {path})
+        if batch:
             self._download(*batch)
             if path in self._contents:
                 return self.open(path)
