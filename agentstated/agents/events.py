@@ -44,6 +44,8 @@ class Event(Struct, frozen=True, omit_defaults=True):
     subagent: str = ""
     # The tool is known to change no file.
     read_only: bool = False
+    # A result whose command goes on running. A `system` event with the same `call` tells of its end.
+    background: bool = False
     images: tuple[Image, ...] = ()
     # The rest is filled in by a Conversation. Where the event lies, and the subagent to which it belongs.
     position: str = ""

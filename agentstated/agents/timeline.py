@@ -27,6 +27,8 @@ _PROBES = 14
 _CLOCK_TRUSTED = 60.0
 # A hook may write this long after the line that ends a turn.
 _TURN_TAIL = 0.05
+# A call that never got a result is taken to be over after this many seconds: the longest shell timeout.
+_LONGEST_CALL = 600.0
 
 # A time, and a count that orders the steps with one time.
 _Tick = tuple[float, int]
@@ -120,6 +122,8 @@ class Timeline:
         self._starters: dict[str, Call] = {}
         # The time of every step, and whether it is a prompt in the main conversation.
         self._steps: list[tuple[float, bool]] = []
+        # The times of those prompts that found a call without its result, as after the agent was killed.
+        self._resumed: set[float] = set()
         sources = [*((earlier, state.main) for earlier in self._replaced()), (state, state.main)]
         self._subagents, inherited = transcripts_of(session, state)
         # The calls of another session are no moments of this one.
@@ -129,6 +133,9 @@ class Timeline:
         for (holder, path), first, rest in ahead(self._open, sources, 8):
             self._read(holder, path, lines(chain([first], rest)))
         self._steps.sort()
+        for call in self.calls.values():
+            if call.ended == _NEVER and (later := [time for time in self._resumed if time > call.began[0]]):
+                call.ended, call.abandoned = (min(later), 0), True
         self._number()
         self._idle = list(self._idle_periods())
 
@@ -237,7 +244,9 @@ class Timeline:
                 # The lines of one transcript are in order, whatever their times say.
                 time = max(time, step.time or 0)
                 tick = (time, len(self._steps))
-                self._steps.append((time, step.kind == "prompt" and stored == state.main and not running))
+                self._steps.append((time, is_prompt := step.kind == "prompt" and stored == state.main))
+                if is_prompt and running:
+                    self._resumed.add(time)
                 if step.kind == "call" and step.call not in self.calls:
                     call = Call(step.call, step.tool, stored, state, offset, tick)
                     self.calls[step.call] = running[step.call] = call
@@ -275,10 +284,20 @@ class Timeline:
 
     def _idle_periods(self) -> Iterator[tuple[float, float]]:
         for (time, _), (later, is_prompt) in zip(self._steps, self._steps[1:], strict=False):
-            if is_prompt and time + _TURN_TAIL < later:
-                yield time + _TURN_TAIL, later
-        if self._steps and all(call.ended != _NEVER for call in self.calls.values()):
-            yield self.ended + _TURN_TAIL, inf
+            if is_prompt and (start := self._quiet_from(time, cut_off=later in self._resumed)) < later:
+                yield start, later
+        if self._steps:
+            cut_off = any(call.ended == _NEVER for call in self.calls.values())
+            yield self._quiet_from(self.ended, cut_off=cut_off), inf
+
+    def _quiet_from(self, last_step: float, *, cut_off: bool) -> float:
+        """When a turn was surely over. A call with no result ended with its container, at the latest."""
+        if not cut_off:
+            return last_step + _TURN_TAIL
+        closes = [point for point in self.session.history(self._head) if point.closed]
+        headers = _Headers(self.session, closes)
+        index = headers.count(lambda header: header.time <= last_step)
+        return min(headers[index].time if index < len(closes) else inf, last_step + _LONGEST_CALL)
 
 
 def transcripts_of(session: Session, state: State) -> Transcripts:

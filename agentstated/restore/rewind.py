@@ -97,7 +97,10 @@ def _later_states(job: Restore, session: Session, timeline: Timeline) -> tuple[l
     if (point := job.last_seen() or session.at(None)).id != job.head.id:
         state = session.state(point)
         others.append(job.revealed(state))
-        if not leads_to(session, point, job.head):
+        if leads_to(session, point, job.head):
+            # The session may later have deleted what someone else had written by then.
+            idle |= _changed_while_idle(timeline, then, others[-1]) - _changed_since(others[-1], head)
+        else:
             # Until its first call of its own, that branch's past is this one's.
             theirs = Timeline(session, state)
             own = (call.began[0] for call in theirs.calls.values() if call.id not in timeline.calls)
@@ -172,6 +175,10 @@ def _changed_while_idle(timeline: Timeline, then: State, head: State, until: flo
     if not (timeline.calls and same_clock):
         return set()
     return {path for path, time in later.items() if timeline.was_idle(time)}
+
+
+def _changed_since(earlier: State, head: State) -> set[str]:
+    return {path for path, entry in head.files.items() if not _is_same(entry, earlier.files.get(path))}
 
 
 def _is_same(entry: Entry, other: Entry | None) -> bool:

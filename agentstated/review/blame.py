@@ -5,15 +5,13 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from agentstated.archive.records import Entry
 from agentstated.archive.session import Session
 from agentstated.archive.state import State
 from agentstated.background import aside
 from agentstated.errors import ThinnedError, UsageError
 from agentstated.review import diffs, files
-from agentstated.review.attribution import Attribution, Author
+from agentstated.review.attribution import Attribution, Author, doubted
 from agentstated.review.conversation import Conversation
 from agentstated.review.versions import Version, versions
 from agentstated.settings import MIB
@@ -71,8 +69,7 @@ def blame(conversation: Conversation, stored: str) -> Blame:
 
 
 def _unsure(author: Author) -> Author:
-    reasons = (author.doubt, "the version before is not stored, so the line may be older")
-    return replace(author, doubt="; ".join(filter(None, reasons)))
+    return doubted(author, "the version before is not stored, so the line may be older")
 
 
 def carried(before: Blame, lines: list[bytes], author: Author | None) -> Blame:

@@ -174,6 +174,36 @@ def test_each_tool_call_ends_in_a_checkpoint_with_its_files(sim):
     sim.follow(scenario())
 
 
+@pytest.mark.parametrize("by_subagent", [False, True])
+def test_a_call_that_was_cut_from_the_transcript_is_no_longer_recorded(sim, by_subagent):
+    def ends(path, id, second):
+        content = [{"type": "tool_result", "tool_use_id": id}]
+        entry = {"type": "user", "timestamp": f"2020-01-01T00:00:0{second}Z", "message": {"content": content}}
+        sim.agent.append(path, json.dumps(entry, separators=(",", ":")) + "\n")
+
+    def scenario():
+        agent = sim.agent.say()
+        ends(agent.transcript, "first", 1)
+        subagent = f"{agent.project}/{agent.id}/subagents/agent-a.jsonl"
+        ends(subagent if by_subagent else agent.transcript, "kept", 2)
+        earlier = agent.path(agent.transcript).read_bytes()
+        yield 1
+        later = subagent.replace("agent-a", "agent-b")
+        ends(agent.transcript, "cut", 3)
+        ends(later if by_subagent else agent.transcript, "undone", 4)
+        yield 1
+        assert sim.stored().summary.call == "undone"
+        agent.write(agent.transcript, earlier)
+        yield 1
+        agent.path(later).unlink(missing_ok=True)
+        yield 1
+        agent.say("again")
+        yield 1
+        assert sim.stored().summary.call == "kept"
+
+    sim.follow(scenario())
+
+
 def test_bulky_ignored_output_waits_for_the_end_of_the_turn_and_is_marked(sim):
     checkout(sim.image, DOTgitignore="build/\n")
 

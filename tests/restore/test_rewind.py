@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 import pytest
 
 from agentstated.agents.timeline import Timeline, find_moment
-from agentstated.archive.records import Base, Summary
+from agentstated.archive.records import Base, Changes, Summary
 from agentstated.errors import Exit, NotFoundError
 from agentstated.fs.local import LocalFilesystem
 from agentstated.restore.options import RestoreOptions
@@ -267,6 +267,41 @@ def test_anothers_file_is_left_by_a_second_rewind_after_capture_has_gone_on_from
     )
     assert list(story.rewind("c1").left) == ["/workspaces/demo/mine"]
     assert (story.work / "mine").exists()
+
+
+@pytest.mark.parametrize("end", ["rewound", "killed", "killed and resumed", "container stopped"])
+def test_anothers_file_is_left_though_the_turn_before_it_never_finished(story, stored, end):
+    story.line("user", "More.")
+    story.call("c4", {"made": b"agent"})
+    if end != "rewound":
+        story.begin("open")
+        story.change({"late": b"agent"})
+        story.capture()
+    if end == "container stopped":
+        stored.writer.commit(Changes(), stored.writer.summary, close=True)
+        stored.begin(stored.writer.state, clock=lambda: story.now)
+    story.now += 700 if end.startswith("killed") else 5
+    story.change({"mine": b"mine"})
+    if end != "killed":
+        if end != "rewound":
+            text = "[Tool call interrupted: the session ended before this call's result was recorded]"
+            story.line("user", [{"type": "tool_result", "tool_use_id": "open", "content": text}])
+        story.line("assistant", "", message={"model": "<synthetic>", "content": "No response requested."})
+        story.line("user", "Go on.")
+        story.call("c5", {"edited": b"three"})
+    story.capture()
+    report = story.rewind("c4")
+    assert not report.partial and list(report.left) == ["/workspaces/demo/mine"]
+    assert sorted(os.listdir(story.work)) == ["edited", "mine", "new", "untouched"]
+
+
+def test_anothers_file_that_the_agent_deleted_is_left_once_a_rewind_has_brought_it_back(story):
+    story.change({"mine": b"mine"})
+    story.line("user", "Clean up.")
+    story.capture()
+    story.call("c4", {"mine": None})
+    assert not story.rewind("c4").partial and (story.work / "mine").exists()
+    assert list(story.rewind("c2").left) == ["/workspaces/demo/mine"]
 
 
 def test_a_file_deleted_after_the_turn_stays_deleted_and_the_agents_comes_back(story):

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 
 import pytest
@@ -50,6 +51,37 @@ def test_a_moved_file_and_calls_in_one_checkpoint_and_an_edit_from_outside(shelf
     work.now += 10
     work.commit(files={"work/a": work.version("a", b"1\nby hand\n")})
     assert blamed(shelf, "a") == [("1", "make", False), ("by hand", "", True)]
+
+
+@pytest.mark.parametrize(
+    ("command", "detaches"),
+    [
+        ("serve &", True),
+        ("(sleep 9; make) >/dev/null 2>&1 & echo ok", True),
+        ("a & b & wait", False),
+        ("make 2>&1 && curl 'h?a&b' &>log", False),
+        ("cat >x.c <<'E'\nf(&a);\nE", False),
+    ],
+)
+def test_a_process_that_a_shell_left_running_makes_later_calls_unsure(shelf, archive, command, detaches):
+    work = Worker(archive).start("go")
+    work.call(command)
+    work.call("test", a=b"1\n")
+    work.call("echo 2 > b", b=b"2\n")
+    assert blamed(shelf, "a") + blamed(shelf, "b") == [("1", "test", detaches), ("2", "echo 2 > b", False)]
+
+
+def test_a_background_task_is_named_until_it_has_ended(shelf, archive):
+    work = Worker(archive).start("go")
+    lines = work.tool("Bash", command="build > out", outcome={"backgroundTaskId": "b1"})
+    work.commit(lines, call=(task := re.search("call-[0-9]+", lines.decode())[0]))
+    work.call("sleep 5", out=b"1\n", other=b"2\n")
+    notice = f"<task-notification><tool-use-id>{task}</tool-use-id><status>completed</status>"
+    work.commit(work.prompt(notice))
+    work.call("generate", later=b"3\n")
+    assert blamed(shelf, "out") == [("1", "build > out", True)]
+    assert [(line["text"], line["others"]) for line in shelf.json("blame", "other")] == [("sleep 5", [task])]
+    assert blamed(shelf, "later") == [("3", "generate", False)]
 
 
 def test_the_lines_of_a_local_file_are_traced_through_several_sessions(shelf, archive, tmp_path, monkeypatch):

@@ -90,6 +90,7 @@ class _Outcome(Struct, rename="camel", gc=False):
     description: object = None
     persisted_output_path: object = None
     background_output_path: object = None
+    background_task_id: object = None
     bash_edit_diff: object = None
     answers: object = None
 
@@ -149,7 +150,9 @@ def _assistant(entry: _Entry, message: dict[str, object]) -> Iterator[Event]:
         elif kind in ("tool_use", "server_tool_use", "mcp_tool_use"):
             yield _call(entry, block)
         elif kind != "redacted_thinking" and (text := _text(block)):
-            yield Event("system", text, error=True) if entry.is_api_error_message else Event("reply", text)
+            failed = bool(entry.is_api_error_message)
+            by_cli = failed or message.get("model") == "<synthetic>"
+            yield Event("system" if by_cli else "reply", text, error=failed)
 
 
 def _call(entry: _Entry, block: dict[str, object]) -> Event:
@@ -193,7 +196,7 @@ def _said(blocks: list[dict[str, object]], *, by_person: bool) -> Iterator[Event
     typed = []
     for text in filter(None, map(_text, blocks)):
         parts = prompts.split(text)
-        yield from (Event("system", without_colours(notice)) for notice in parts.notices)
+        yield from (Event("system", without_colours(n), call=prompts.ended_call(n)) for n in parts.notices)
         if parts.typed:
             typed.append(parts.typed)
     if typed:
@@ -221,6 +224,7 @@ def _result(entry: _Entry, block: dict[str, object]) -> Iterator[Event]:
         call=call,
         paths=_paths(entry, named + (changed if isinstance(changed, list) else [])),
         error=failed,
+        background=bool(outcome.background_task_id),
         images=_images(blocks),
     )
     answers = "\n".join(filter(None, map(_string, _mapping(outcome.answers).values())))

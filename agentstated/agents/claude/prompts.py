@@ -19,6 +19,8 @@ _NOTICE_TEXTS = (
 # The tags around what was typed after `!` or `#`.
 _MODES = {"bash-input": "!", "user-memory-input": "#"}
 _COMMAND_NAME = regex.lazy(r"<command-name>([^<]*)")
+_TASK_CALL = regex.lazy(r"<tool-use-id>([\w-]{1,100})</tool-use-id>")
+_TASK_ENDED = regex.lazy(r"<status>(?:completed|failed|killed|stopped)</status>")
 _REJECTION = "The user doesn't want to proceed with this tool use."
 _FEEDBACK = regex.lazy(r"the user said:\n|provided the following reason for the rejection: ?")
 
@@ -48,6 +50,12 @@ def split(text: str) -> Parts:
     typed = text[start:end].strip() if notices else text
     command = _command(typed.strip())
     return Parts(command or typed, tuple(notices), bool(command))
+
+
+def ended_call(notice: str) -> str:
+    """The id of the call whose background task has ended, if that is what a notice says."""
+    found = _TASK_CALL.search(notice) if notice.startswith("<task-notification>") else None
+    return found[1] if found and _TASK_ENDED.search(notice) else ""
 
 
 def feedback(result: str) -> str:

@@ -24,6 +24,7 @@ from agentstated.settings import DAY
 
 _SMALL_FILE = 1 << 20
 _MOST_POINTERS = 1_000
+_NO_CALL = "", ""
 _TOO_MANY = f"the session has over {_MOST_POINTERS:,} imports and links, so some are not followed"
 
 
@@ -32,6 +33,9 @@ class PathFinder:
         self._fs, self._container, self._session = access.filesystem, access.container, session
         self.location, self.stat = location, stat
         self._facts = Facts()
+        # By transcript, its last call to end. A rewind cuts some transcripts, and deletes others.
+        self._last_calls: dict[str, tuple[str, str]] = {}
+        self._was_cut = False
         self._revision = 0
         self._inputs: tuple[object, ...] = ()
         # The directory that its CLI registered from, and the one that it works in.
@@ -104,9 +108,19 @@ class PathFinder:
 
     def _read_transcript(self, path: str, stat: Stat) -> None:
         is_main = path == self.location.transcript
+        facts, calls = self._facts, self._last_calls
         for start, lines in self._logs.added(path, stat):
-            if self._facts.learn(lines, start if is_main else None):
+            self._was_cut |= not start and calls.get(path, _NO_CALL) != _NO_CALL
+            facts.call = calls.pop(path, _NO_CALL) if start else _NO_CALL
+            if facts.learn(lines, start if is_main else None):
                 self._revision += 1
+            calls[path] = facts.call
+        while calls:
+            last = max(reversed(calls), key=lambda each: calls[each][1])
+            if last == path or not self._was_cut or self._fs.stat(last):
+                facts.call = calls[last]
+                break
+            del calls[last]
 
     def scratchpads(self) -> Iterator[str]:
         """The temp folders that the transcript names."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import msgspec
 from msgspec import Struct
 
+from agentstated import regex
 from agentstated.agents.decoding import decode, seconds
 from agentstated.agents.steps import Step
 
@@ -18,6 +19,7 @@ class _Block(Struct, gc=False):
 
 class _Message(Struct, gc=False):
     content: str | list[_Block] = ""
+    model: object = None
 
 
 class _Entry(Struct, rename="camel", gc=False):
@@ -35,6 +37,7 @@ class _Result(Struct, rename="camel", gc=False):
 
 _ENTRY = msgspec.json.Decoder(_Entry)
 _RESULT = msgspec.json.Decoder(_Result)
+_MADE_UP_RESULT = regex.lazy(rb'"content": ?"\[Tool call interrupted: the session ended')
 
 
 def steps(line: bytes) -> Iterator[Step]:
@@ -43,6 +46,9 @@ def steps(line: bytes) -> Iterator[Step]:
         # It is written before the assistant's own line, and a resume rebuilds the call from it alone.
         yield Step("call", seconds(entry.timestamp) or None, entry.tool_use_id, tool=str(entry.name)[:100])
     if entry is None or entry.message is None or entry.type not in ("user", "assistant"):
+        return
+    # A resume closes an unfinished turn with lines of its own. Their times are not those of any work.
+    if entry.message.model == "<synthetic>" or _MADE_UP_RESULT.search(line):
         return
     time, content = seconds(entry.timestamp) or None, entry.message.content
     found = False

@@ -15,6 +15,7 @@ from agentstated.paths import under, within
 
 _WITHHELD = (*credentials.FILES, locations.SNAPSHOTS, "history.jsonl")
 _MOST_LINKS = 1_000
+_NO_CALL = "", 0.0
 
 
 class Family(NamedTuple):
@@ -32,6 +33,8 @@ class PathFinder:
         self._fs, self._workdir, self.family = fs, workdir, family
         self._logs, self._links = LogReader(fs), Resolver(fs)
         self.facts = Facts()
+        # By rollout, its last call to end. A rewind cuts some rollouts, and deletes others.
+        self._last_calls: dict[str, tuple[str, float]] = {}
         self._revision, self._folder = 0, ""
         self._inputs: tuple[object, ...] = ()
         # By path, where the links among its memory lead.
@@ -44,8 +47,12 @@ class PathFinder:
         try:
             for rollout in (main, *family.others):
                 for start, lines in self._logs.added(rollout.path, rollout.stat):
+                    self.facts.call = self._last_calls.get(rollout.path, _NO_CALL) if start else _NO_CALL
                     self.facts.learn(lines, start if rollout is main else None)
+                    self._last_calls[rollout.path] = self.facts.call
         finally:
+            calls = (self._last_calls.get(each.path, _NO_CALL) for each in (main, *family.others))
+            self.facts.call = max(calls, key=lambda call: call[1])
             rollouts = [each.path for each in (main, *family.others, *(base for base, _ in family.inherited))]
             if self._inputs != (inputs := (self.facts.locations, rollouts, main.stat.uid, main.stat.gid)):
                 self._inputs, self._revision, self._folder = inputs, self._revision + 1, self._directory("")
