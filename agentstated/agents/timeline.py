@@ -191,7 +191,12 @@ class Timeline:
             doubts.append("the session does not record which calls its checkpoints hold")
             return Moment(history[max(index, 0)], call, tuple(doubts), self)
         index = min(headers.count(lambda h: bool(previous and not reached(h, previous))), len(history) - 1)
-        if self._holds(history[index], call) or 0 < headers[index].time - call.began[0] < _CLOCK_TRUSTED:
+        if index == 0 and self._holds(history[0], call):
+            doubts.append(
+                f"{call.label} is older than the first checkpoint, so the files hold its work and what"
+                " followed: for a fork, go back in the session that it was made from"
+            )
+        elif self._holds(history[index], call) or 0 < headers[index].time - call.began[0] < _CLOCK_TRUSTED:
             doubts.append(
                 f"{call.label} began before the files were stored, so they may hold some of its work"
             )

@@ -19,7 +19,7 @@ from agentstated.archive.maintenance import inventory
 from agentstated.archive.maintenance.copying import Copied, Copier
 from agentstated.archive.parallel import ahead
 from agentstated.archive.session import UNREADABLE
-from agentstated.cli import terminal
+from agentstated.cli import selection, terminal
 from agentstated.errors import Error, Exit, NotFoundError, RefusedError, UsageError
 from agentstated.settings import Settings, same_store
 from agentstated.spool.overlay import SpooledStore
@@ -40,10 +40,12 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace, settings: Settings) -> int:
-    source, target = (_open(args, store) for store in (args.source, args.target))
+    sides = [_settings_for(args, store) for store in (args.source, args.target)]
+    source, target = map(Archive.from_settings, sides)
     urls = [os.path.realpath(url) if url[0] == "/" else url for url in (source.store.url, target.store.url)]
     if same_store(*urls):
         raise UsageError(f"FROM-STORE and TO-STORE are both {urls[0]}")
+    args.sessions = [selection.id_or_reference(sides[0], name, args.workspace) for name in args.sessions]
     sessions = _sessions(args, source)
     copier = Copier(source, target, as_is=args.as_is, workspace=args.workspace)
     spooled, lock, sent = SpooledStore(source.store, settings.state_dir), threading.Lock(), 0
@@ -85,10 +87,10 @@ def run(args: Namespace, settings: Settings) -> int:
     return code
 
 
-def _open(args: Namespace, store: str) -> Archive:
+def _settings_for(args: Namespace, store: str) -> Settings:
     """A tenant's store is reached with that tenant's settings."""
     (settings,) = config.load(args.config, args.overrides | {"store": store}).stores()
-    return Archive.from_settings(settings)
+    return settings
 
 
 def _sessions(args: Namespace, source: Archive) -> list[str]:

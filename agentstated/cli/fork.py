@@ -14,7 +14,9 @@ from agentstated.settings import Settings
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("session", metavar="SESSION", help="an id, a unique start of one, or `latest`")
+    parser.add_argument(
+        "session", metavar="SESSION", help="an id or its start, a title, a container, or `latest`"
+    )
     selection.add_moment(parser)
     parser.add_argument("--workspace", metavar="NAME", help="where the forks go (default: the session's own)")
     parser.add_argument("--from-workspace", metavar="NAME", help="whose `latest`, if not that of --workspace")

@@ -15,10 +15,15 @@ from functools import partial
 
 from msgspec.structs import asdict
 
+from agentstated import regex
 from agentstated.cli import capturing, terminal
 from agentstated.errors import UsageError
 from agentstated.jobs.job import Job
+from agentstated.runtimes.labels import RESTORE
 from agentstated.settings import Settings
+
+# The restore label takes these itself. A title or a container's name is looked up first.
+_ID_OR_LATEST = regex.lazy(r"latest|[0-9a-f]{1,8}|[0-9a-f]{8}-[0-9a-f-]*")
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -53,6 +58,10 @@ def run(args: Namespace, settings: Settings) -> int:
     try:
         signals = Cancellation(deadline, grace, proxy=arguments.switch("--sig-proxy", default=True))
         with capturing.open_job(args, settings, options, deadline) as job:
+            if args.restore and not _ID_OR_LATEST.fullmatch(args.restore):
+                from agentstated.cli.selection import id_or_reference
+
+                labels[RESTORE] = id_or_reference(job.settings, args.restore, args.workspace)
             runtime = open_runtime(job.host, is_agent_process, job.settings.state_dir)
             retry = partial(_retry, args, job, runtime.name.lower())
             with closing(runtime.launcher(arguments)) as launcher:

@@ -15,6 +15,7 @@ from agentstated.errors import Exit, NotFoundError
 from agentstated.fs.local import LocalFilesystem
 from agentstated.restore.options import RestoreOptions
 from agentstated.restore.rewind import NOT_THE_AGENTS, rewind
+from agentstated.review.indexes.search_files import heads
 from agentstated.runtimes.folder import folder_container
 from agentstated.spool.overlay import open_archive
 from agentstated.state.ledger import note_restore
@@ -187,6 +188,14 @@ def test_a_change_whose_original_is_missing_is_not_passed_off_as_undone(story, s
     assert list(stored.restore(root, at="2", force=True).not_undone) == ["/workspaces/demo/untouched"]
 
 
+def test_a_search_comes_last_to_what_a_rewind_replaced(story, stored):
+    middle = story.session().state(story.session().at("2"))
+    stored.begin(middle)
+    stored.commit({"work/other": b"x"}, Summary(spoken=story.now + 1))
+    saved = story.rewind("c3", force=True).saved_branch
+    assert [state.point.writer == saved for state, _ in heads(story.session())] == [False, False, True]
+
+
 def test_calls_that_overlap_or_come_too_fast_are_said_to(story):
     story.line("user", "More.")
     story.begin("slow")
@@ -245,6 +254,7 @@ def test_forks_have_their_own_ids_and_outlive_their_source(cli, story, stored, t
     transcript = stored.under(tmp_path / "fork", f"project/{forks[2]}.jsonl")
     assert transcript.read_bytes() == story.trees[2][1].replace(stored.id.encode(), forks[2].encode())
     assert stored.under(tmp_path / "fork", "work/new/deep/file").read_bytes() == b"new"
+    assert "the session that it was made from" in cli("fork", forks[0], "--before", "1").stderr
     moved = cli.ok("fork", forks[0], "--workspace", "trial").strip()
     assert [row["id"] for row in cli.json("ls", "--workspace", "trial")] == [moved]
 
@@ -314,6 +324,7 @@ def test_a_file_deleted_after_the_turn_stays_deleted_and_the_agents_comes_back(s
 
 def test_run_starts_from_a_call(cli, containers, story, stored):
     look = containers.arguments(command=["sh", "-c", "cd /workspaces/demo; ls; cat edited"])
-    done = cli("run", "--restore", stored.id, "--before", "2", "--", *look)
+    stored.commit({}, Summary("fix the build", call=story.last_call))
+    done = cli("run", "--restore", "fix the build", "--before", "2", "--", *look)
     assert (done.returncode, done.stdout.split()) == (0, ["deleted", "edited", "passing", "one"])
     assert cli("run", "--before", "2", "--", *look).returncode == Exit.USAGE

@@ -20,6 +20,14 @@ def test_a_session_by_its_title_or_container_and_a_workspace_by_its_short_name(s
     assert "no session" in shelf("show", "nothing " * 20).err
 
 
+def test_copy_takes_a_title(shelf, tmp_path):
+    shelf.closed("a1", "the first one")
+    shelf.closed("b2", "second")
+    assert [row["id"] for row in shelf.json("copy", shelf.store.url, str(tmp_path / "to"), "second")] == [
+        "b2"
+    ]
+
+
 def test_a_pin_shows_in_a_cached_listing(shelf):
     shelf.closed("a1", "keep me")
     for command, pinned in ((["ls"], False), (["pin", "keep me"], True), (["pin", "a1", "--remove"], False)):

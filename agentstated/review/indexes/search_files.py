@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from agentstated.agents.registry import agent_of, is_transcript
 from agentstated.archive.content import packing_order
+from agentstated.archive.names import REPLACED
 from agentstated.archive.records import Entry
 from agentstated.archive.session import Session
 from agentstated.archive.state import State
@@ -35,7 +36,8 @@ def heads(session: Session) -> Iterator[tuple[State, list[Source]]]:
     """The usual branch, named "", and then what each other branch holds that is different."""
     usual = session.branch()
     seen = set()
-    for branch in (usual, *(other for other in session.branches if other != usual)):
+    # What a restore replaced has no history, so a hit should lead there only if it is nowhere else.
+    for branch in sorted(session.branches, key=lambda each: (each != usual, each.lane == REPLACED)):
         state = session.state(branch.head)
         name = "" if branch == usual else branch.name
         found = [
