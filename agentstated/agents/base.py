@@ -25,6 +25,7 @@ class Agent(Protocol):
     # As a checkpoint's `provenance.agent` has it. Empty for the format's default agent.
     stored_name: str
     # The stored paths of the files and folders that make up the user's set-up.
+    # A `*` in the last name makes one part of all the files that match.
     setup: tuple[str, ...]
     # The stored path of its login, which stays behind, and the variables that make one needless.
     login: str
@@ -38,6 +39,9 @@ class Agent(Protocol):
 
     def kept_of_setup(self, name: str, data: bytes) -> bytes | None:
         """What is stored of one of the files in `setup`. None if it is only half written."""
+
+    def needed_by_setup(self, name: str, data: bytes) -> Iterable[str]:
+        """The programs and folders that one of the files in `setup` relies on, as it spells them."""
 
     def is_temporary(self, path: str) -> bool:
         """Whether this is a file that the agent is about to rename into place."""

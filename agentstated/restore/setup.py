@@ -3,7 +3,8 @@
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import islice
 from stat import S_ISDIR, S_ISREG
 
 from agentstated.agents.base import Agent
@@ -14,6 +15,7 @@ from agentstated.archive.session import Session
 from agentstated.archive.state import State
 from agentstated.errors import DamagedError
 from agentstated.fs.base import Filesystem, Write
+from agentstated.paths import absolute
 from agentstated.redact.keyring import Keyring
 from agentstated.restore.options import RestoreOptions, RestoreReport
 from agentstated.restore.plan import obstacle
@@ -25,6 +27,7 @@ from agentstated.saver.setup import Member
 # Of the folders that capture leaves out, those that do not come back by themselves.
 _INSTALLED = frozenset({"node_modules", "bower_components", "jspm_packages", ".venv", "venv"})
 _MOST_NAMED = 5
+_MOST_NEEDED = 200
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class SetupRestore:
     fs: Filesystem
     options: RestoreOptions
     report: RestoreReport
+    # The programs and folders that the restored parts rely on, as an ordered set.
+    _needed: dict[str, None] = field(default_factory=dict, init=False)
 
     @property
     def _layout(self) -> Layout:
@@ -57,6 +62,8 @@ class SetupRestore:
         if self.agent.login in self.state.setup and not self._is_logged_in(scan):
             self.report.todo.insert(0, f"log in to {self.agent.title}")
         self.report.todo += [f"set up {_few(paths)} again ({why})" for why, paths in missing.items()]
+        if absent := [path for path in self._needed if not self._leads_somewhere(path)]:
+            self.report.todo.append(f"put back {_few(absent)}, which {self.agent.title}'s set-up needs")
 
     def _is_logged_in(self, scan: TargetScan) -> bool:
         has_key = any(map(self.container.env.get, self.agent.login_variables))
@@ -78,13 +85,27 @@ class SetupRestore:
             return f"the stored copy is damaged: {error}"
         if members is None:
             return "this host lacks the key that sealed it"
+        if pattern := setup.pattern_of(name):
+            path = path.rpartition("/")[0]
+            members = [m for m in members if m.type != "dir" and setup.is_in_part(m.name, f"./{pattern}")]
         steps, reasons = self._steps(name, path, members, scan)
         failed = {} if self.options.dry_run or not steps else dict(self.fs.write(steps))
         self.report.setup += [s.path for s in steps if s.type != "dir" and s.path not in failed]
-        if members[0].type == "link" and not self.options.dry_run and not self._leads_somewhere(path):
-            reasons.append("it is a link to something that the container lacks")
+        for member in () if self.options.dry_run else members if pattern else members[:1]:
+            if member.type == "link" and not self._leads_somewhere(path + member.name[1:]):
+                reasons.append("it is a link to something that the container lacks")
+            elif member.type == "file" and not reasons:
+                self._note_needs(name, member.data)
         older = part.problem and f"this is an older version, since later {part.problem}"
         return next(iter((*failed.values(), *reasons)), older)
+
+    def _note_needs(self, name: str, data: bytes) -> None:
+        home = self._layout.anchors.get("home", "")
+        for word in islice(self.agent.needed_by_setup(name, data), _MOST_NEEDED):
+            # A bare name or another variable means something only in the agent's own environment.
+            path = absolute(word.replace("${HOME}/", "~/").replace("$HOME/", "~/"), home=home)
+            if path and "$" not in path:
+                self._needed[path] = None
 
     def _steps(
         self, name: str, top: str, members: list[Member], scan: TargetScan

@@ -3,12 +3,14 @@
 import io
 import tarfile
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
 import zstandard
 
 from agentstated.archive.content import StoredFile
 from agentstated.errors import DamagedError
+from agentstated.paths import within
 from agentstated.redact.keyring import Keyring
 from agentstated.settings import MIB
 
@@ -27,6 +29,19 @@ class Member(NamedTuple):
     mode: int
     # A file's bytes, or a link's target.
     data: bytes = b""
+
+
+def pattern_of(part: str) -> str:
+    """Empty unless the part is all the files of a folder that match one. Its `TOP` is then that folder."""
+    name = part.rpartition("/")[2]
+    return name if "*" in name else ""
+
+
+def is_in_part(path: str, part: str) -> bool:
+    if not (pattern := pattern_of(part)):
+        return within(path, part)
+    folder, _, name = path.rpartition("/")
+    return folder == part.rpartition("/")[0] and fnmatchcase(name, pattern)
 
 
 def pack(members: Iterable[Member]) -> bytes:

@@ -20,10 +20,12 @@ from agentstated.runtimes.container import Mount, Workspace
 from agentstated.saver import setup
 from agentstated.stores.factory import open_store
 from tests.rig.agents import WORK, Stored, tree, unpacked
+from tests.rig.codex import Thread
 from tests.rig.model import tool
 from tests.rig.simulation import Simulation
 
 CONFIG = "/home/agent/.claude"
+CODEX = "/home/agent/.codex"
 SETTINGS = '{"permissions": {"deny": ["Bash(curl-marker:*)"]}}'
 LOGIN = "made-up-login-5e1c7a9b3d2f"
 GLOBAL = {"mcpServers": {"notes": {"command": "serve-marker"}}}
@@ -47,10 +49,10 @@ def set_up(agent):
     yield 2
 
 
-def restored(box, folder, options=None, **container):
+def restored(box, folder, options=None, agent=None, **container):
     """The report of a restore into a folder that stands for a new container."""
     folder.mkdir(exist_ok=True)
-    settings, held = config.load(env=box.cli.environment()), box.stored()
+    settings, held = config.load(env=box.cli.environment()), box.stored(agent)
     target = replace(box.container, id=os.urandom(32).hex(), **container)
     with LocalFilesystem.of_folder(folder) as fs:
         return restore(settings, held.session, held.state.point, target, fs, options or RestoreOptions())
@@ -142,6 +144,53 @@ def test_nothing_is_taken_from_the_host_or_when_it_is_off(box, cli, tmp_path):
     off = Simulation(cli, tmp_path / "off")
     off.follow(set_up(off.create()))
     assert not off.stored().state.setup
+
+
+def test_what_the_agent_itself_writes_of_it_is_no_working_file(box, cli, tmp_path):
+    agent = box.create().say()
+    for name in ("hooks/guard.sh", "keybindings.json", "plugins/p/run.js", "notes.txt"):
+        agent.use_write(f"{CONFIG}/{name}")
+    agent.write(f"{CONFIG}/hooks/guard.sh", "echo marker")
+    box.follow(iter([2]))
+    assert box.stored().files("artifact") == {f"{CONFIG}/notes.txt"}
+    assert b"marker" not in unpacked(cli.store, cli.state_dir)
+    assert f"{CONFIG}/hooks/guard.sh" in restored(box, tmp_path / "new").setup
+    restored(box, tmp_path / "other", workspace=Workspace("other", "label"))
+    assert not (tmp_path / "other" / CONFIG[1:] / "hooks").exists()
+
+
+def test_a_script_or_plugin_folder_that_is_gone_is_named(box, tmp_path):
+    agent = box.create().say()
+    commands = (
+        'python3 "$HOME/my guard.py" >> /tmp/log.txt',
+        f"{CONFIG}/hooks/kept.sh && {WORK}/check.sh; true",
+        '"$CLAUDE_PROJECT_DIR"/x.sh',
+        "echo 'torn",
+    )
+    hooks = {"PreToolUse": [{"hooks": [{"command": command} for command in commands]}]}
+    markets = {"mine": {"source": {"source": "directory", "path": "/home/agent/market"}}, "odd": 3}
+    agent.write(f"{CONFIG}/settings.json", json.dumps({"hooks": hooks, "extraKnownMarketplaces": markets}))
+    server = {"command": "/opt/my tools/serve", "args": ["--out", "/tmp/out.db"]}
+    agent.write("/home/agent/.claude.json", json.dumps({"mcpServers": {"notes": server}}))
+    agent.write(f"{CONFIG}/hooks/kept.sh")
+    agent.write("check.sh")
+    box.follow(iter([2]))
+    assert restored(box, tmp_path / "new").todo == [
+        "put back /home/agent/my guard.py, /home/agent/market, /opt/my tools/serve, "
+        "which Claude Code's set-up needs"
+    ]
+
+
+def test_codex_gets_its_variables_back_and_they_are_masked_elsewhere(box, cli, tmp_path):
+    codex, variables = Thread(box.create().root), "NOTES_TOKEN=marker-4c1e9a7b3d\n"
+    codex.write(f"{CODEX}/.env", variables)
+    codex.write(f"{CODEX}/config.toml", '[mcp_servers.notes]\ncommand = "node"\nargs = ["/opt/notes.js"]\n')
+    codex.say().run("env", variables)
+    box.follow(iter([2]))
+    assert b"marker" not in unpacked(cli.store, cli.state_dir)
+    report = restored(box, tmp_path / "new", agent=codex)
+    assert (tmp_path / "new" / CODEX[1:] / ".env").read_text() == variables
+    assert report.todo == ["put back /opt/notes.js, which Codex's set-up needs"]
 
 
 def test_redact_takes_a_part_that_holds_the_text(box, command, tmp_path):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from itertools import islice
 
 from agentstated.agents.claude import events, locations, processes, resume, steps, thinking
-from agentstated.agents.claude.setup import LOGIN, LOGIN_VARIABLES, PARTS, kept
+from agentstated.agents.claude.setup import LOGIN, LOGIN_VARIABLES, PARTS, kept, needed
 from agentstated.agents.events import Line, Transcripts
 from agentstated.agents.lookups import Lookups
 from agentstated.agents.names import CLAUDE_CODE
@@ -36,6 +36,9 @@ class ClaudeCode:
 
     def kept_of_setup(self, name: str, data: bytes) -> bytes | None:
         return kept(name, data)
+
+    def needed_by_setup(self, name: str, data: bytes) -> Iterable[str]:
+        return needed(name, data)
 
     def is_temporary(self, path: str) -> bool:
         return locations.is_staging(path)

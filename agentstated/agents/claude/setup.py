@@ -1,11 +1,11 @@
 """What the user has set up in Claude Code, as stored paths."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
 
-from agentstated.agents.decoding import json_object
+from agentstated.agents.decoding import field_of, json_object
 
 LOGIN = "config/.credentials.json"
 LOGIN_VARIABLES = (
@@ -42,6 +42,18 @@ def kept(name: str, data: bytes) -> bytes | None:
         if isinstance(project, dict) and (own := _only(project, _PROJECT_KEYS)):
             chosen.setdefault("projects", {})[folder] = own
     return msgspec.json.encode(chosen, order="sorted") if chosen else b""
+
+
+def needed(name: str, data: bytes) -> Iterator[str]:
+    from agentstated.agents.commands import programs
+
+    settings = json_object(data) if name.endswith(".json") else {}
+    yield from programs(settings)
+    # A plugin does not load without the folder that it was installed from, though `plugins` has a copy.
+    markets = settings.get("extraKnownMarketplaces")
+    for market in markets.values() if isinstance(markets, dict) else ():
+        if isinstance(path := field_of(market, "source", "path"), str):
+            yield path
 
 
 def _only(settings: Mapping[str, object], keys: tuple[str, ...]) -> dict[str, Any]:

@@ -38,6 +38,11 @@ class Codex:
     def kept_of_setup(self, name: str, data: bytes) -> bytes | None:
         return data
 
+    def needed_by_setup(self, name: str, data: bytes) -> Iterable[str]:
+        from agentstated.agents.codex.setup import needed
+
+        return needed(name, data)
+
     def is_temporary(self, path: str) -> bool:
         return False
 

@@ -8,7 +8,7 @@ from agentstated.fs.base import Filesystem
 from agentstated.redact.known_secrets import KnownSecrets
 from agentstated.redact.learning import learn_file
 
-FILES = (*locations.LOGINS, locations.SETTINGS)
+FILES = (*locations.LOGINS, locations.SETTINGS, locations.VARIABLES)
 
 _LARGEST = 4 << 20
 # As bash, zsh and sh print them.
@@ -20,7 +20,7 @@ _EXPORT = re.compile(
 def learn(fs: Filesystem, path: str, secrets: KnownSecrets) -> None:
     """Read one of `FILES`, or a snapshot of the shell's variables. Raises `OSError`."""
     name = path.rpartition("/")[2]
-    if name == locations.SETTINGS:
+    if name in (locations.SETTINGS, locations.VARIABLES):
         learn_file(fs, path, secrets)
     elif name in locations.LOGINS:
         secrets.learn_login(login_tokens(fs.read_if_there(path, _LARGEST) or b""))

@@ -19,6 +19,8 @@ _TYPES = (
 _READ_ONLY = ("view_image", "update_plan", "get_goal", "request_user_input", "list_dir", "read_file")
 _GIST = ("cmd", "command", "message", "path", "chars", "query", "input")
 _EXIT_CODE = re.compile(r"(?m)^(?:Process exited with code|Exit code:) (-?[0-9]{1,10})$")
+# As when a rule forbids the command.
+_REFUSED = re.compile(r"\w+ (?:verification )?failed: ")
 # The exit code is among the lines that Codex puts before a command's output.
 _PREAMBLE = 200
 
@@ -70,7 +72,7 @@ def _events(found: Record) -> Iterator[Event]:
         output = payload.get("output")
         text = without_colours(text_of(output))
         code = _EXIT_CODE.search(text, 0, _PREAMBLE)
-        failed = bool(code and int(code[1]))
+        failed = bool(int(code[1]) if code else _REFUSED.match(text))
         if subagent := found.subagent:
             yield Event("subagent", time=time, call=found.call, subagent=subagent)
         yield Event("tool_result", text, time, call=found.call, error=failed, images=tuple(_images(output)))

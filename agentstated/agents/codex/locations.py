@@ -13,11 +13,17 @@ ARCHIVE = "archived_sessions"
 CONVENTION = Convention(".codex", "CODEX_HOME", SESSIONS)
 LOGINS = ("auth.json", ".credentials.json")
 SETTINGS = "config.toml"
+# Codex adds these to its environment.
+VARIABLES = ".env"
 SNAPSHOTS = "shell_snapshots"
 TITLES = "session_index.jsonl"
 # Codex unpacks these itself.
 BUILT_IN_SKILLS = "skills/.system"
-SETUP = (SETTINGS, "rules", "hooks.json", "hooks", "plugins", "themes", "history.jsonl", TITLES)
+_PROFILES = "*.config.toml"
+SETUP = (
+    *(SETTINGS, _PROFILES, VARIABLES, "rules", "hooks.json", "hooks"),
+    *("plugins", "themes", "history.jsonl", TITLES),
+)
 
 _MEMORY_FILES = ("AGENTS.md", "AGENTS.override.md")
 _SKILL_FOLDERS = (".agents/skills", ".codex/skills")

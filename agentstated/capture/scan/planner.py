@@ -12,8 +12,10 @@ from agentstated.capture.context import ContainerContext
 from agentstated.capture.scan import scope
 from agentstated.capture.scan.scope import Scope, Surroundings
 from agentstated.errors import DamagedError
+from agentstated.fs.resolver import Resolver
 from agentstated.git.checkout import Checkout
 from agentstated.paths import parents
+from agentstated.saver.setup import is_in_part
 
 
 def plan(
@@ -48,7 +50,9 @@ def plan(
         and (checkout := context.trees.checkout_around(start, home))
     ):
         git_base = checkout.head()
-    paths = replace_fields(paths, layout=replace(layout, git_base=git_base))
+    paths = replace_fields(
+        paths, layout=replace(layout, git_base=git_base), written=_working_files(context, agent, paths)
+    )
     git_folders = [
         folder for top, checkout in checkouts.items() if top in trees for folder in checkout.folders
     ]
@@ -60,6 +64,17 @@ def plan(
     )
     held = _absolute(context, paths, outside) if around.role.follows_trees else []
     return scope.build(paths, around, trees, git_folders, held, agent.is_memory)
+
+
+def _working_files(context: ContainerContext, agent: Agent, paths: SessionPaths) -> frozenset[str]:
+    """What the agent wrote, but for its own set-up, which is stored only sealed."""
+    if not paths.written or context.container.is_folder or not context.settings.capture.setup:
+        return paths.written
+    links, anchors = Resolver(context.fs), paths.layout.anchors.keys() - {"work"}
+    parts = [links.real(paths.layout.absolute(n)) for n in agent.setup if n.partition("/")[0] in anchors]
+    starts = tuple(part.partition("*")[0] for part in parts)
+    near = (path for path in paths.written if path.startswith(starts))
+    return paths.written - {path for path in near if any(is_in_part(path, part) for part in parts)}
 
 
 def _is_under(stored: str, tops: set[str]) -> bool:

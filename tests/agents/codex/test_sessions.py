@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from agentstated import config
+from agentstated.agents.codex.events import read_line
 from agentstated.agents.codex.facts import Facts
 from agentstated.agents.registry import agent_named
 from agentstated.fs.local import LocalFilesystem
@@ -206,3 +207,15 @@ def test_the_fixture_of_format_2_opens_whole(cli, output, tmp_path):
     output("restore", row["id"], "--to", tmp_path / "new")
     assert (tmp_path / "new" / WORK[1:] / "a.txt").read_text() == "one\n"
     assert sum(len(files) for _, _, files in os.walk(tmp_path / "new" / CONFIG[1:])) == 2
+
+
+@pytest.mark.parametrize(
+    ("output", "failed"),
+    [
+        ('exec_command failed: CreateProcess { message: "Rejected(policy forbids it)" }', True),
+        ("Process exited with code 0\nOutput:\nlint failed: 2 errors", False),
+    ],
+)
+def test_a_call_that_was_refused_has_failed(output, failed):
+    line = {"type": "response_item", "payload": {"type": "function_call_output", "output": output}}
+    assert [event.error for event in read_line(json.dumps(line).encode()).events] == [failed]
