@@ -20,13 +20,14 @@ from agentstated.archive.content import packing_order
 from agentstated.archive.layout import escape
 from agentstated.archive.packer import BLOCK, Packer
 from agentstated.archive.parallel import ahead
-from agentstated.archive.records import Entry, Place, Provenance, Summary
+from agentstated.archive.records import Entry, Place, Provenance, SetupPart, Summary
 from agentstated.archive.session import Session
 from agentstated.archive.sink import BufferedDraft, Draft, Sink
 from agentstated.archive.state import State
 from agentstated.archive.writer import Writer
 from agentstated.background import aside
 from agentstated.errors import ThinnedError
+from agentstated.restore.setup import OTHER_WORKSPACE, THINNED
 
 FORKED_FROM = "forked-from"
 # Each fork in the making holds its list of files, and perhaps a pack of its transcript, in memory.
@@ -54,12 +55,8 @@ def fork(
         raise ThinnedError(f"prune has thinned checkpoint {moment.point.id}: fork from a later one")
     state.originals = {path: entry for path, entry in state.originals.items() if not state.thinned(entry)}
     source = state.header.provenance
-    # The set-up stays in its workspace.
     is_moved = (workspace or source.workspace) != source.workspace
-    usable = {
-        name: part for name, part in state.setup.items() if not (part.file and state.thinned(part.file))
-    }
-    state.setup = {} if is_moved else usable
+    state.setup = {name: _forked(part, state, is_moved=is_moved) for name, part in state.setup.items()}
     agent = agent_named(source.agent)
     provenance = replace(source, host=host, workspace=workspace or source.workspace, container="", name="")
     # Two forks in one config directory must not share a subagent's transcript.
@@ -134,6 +131,13 @@ class _EveryFork(Sink):
     def _wait(self, leave: int) -> None:
         while len(self._sending) > leave:
             self._sending.popleft().result()
+
+
+def _forked(part: SetupPart, state: State, *, is_moved: bool) -> SetupPart:
+    """A part that stays behind leaves a reason, so that a restore says what is missing."""
+    if part.file and (is_moved or state.thinned(part.file)):
+        return SetupPart(origin=part.origin, problem=OTHER_WORKSPACE if is_moved else THINNED)
+    return part
 
 
 def _copy(

@@ -24,6 +24,9 @@ from agentstated.runtimes.container import Container
 from agentstated.saver import setup
 from agentstated.saver.setup import Member
 
+OTHER_WORKSPACE = "set-up comes back only to its own workspace"
+THINNED = "an older release pruned it"
+
 # Of the folders that capture leaves out, those that do not come back by themselves.
 _INSTALLED = frozenset({"node_modules", "bower_components", "jspm_packages", ".venv", "venv"})
 _MOST_NAMED = 5
@@ -76,9 +79,9 @@ class SetupRestore:
         if not part.file:
             return part.problem
         if part.workspace != names.workspace_key(self.container.workspace.name):
-            return "set-up comes back only to its own workspace"
+            return OTHER_WORKSPACE
         if self.state.thinned(part.file):
-            return "an older release pruned it"
+            return THINNED
         try:
             members = setup.unseal(self.session.file(self.state, part.file), self.keyring)
         except DamagedError as error:

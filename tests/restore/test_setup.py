@@ -19,7 +19,7 @@ from agentstated.restore.restorer import RestoreOptions, restore
 from agentstated.runtimes.container import Mount, Workspace
 from agentstated.saver import setup
 from agentstated.stores.factory import open_store
-from tests.rig.agents import WORK, Stored, tree, unpacked
+from tests.rig.agents import WORK, Agent, Stored, tree, unpacked
 from tests.rig.codex import Thread
 from tests.rig.model import tool
 from tests.rig.simulation import Simulation
@@ -94,6 +94,17 @@ def test_it_stays_away_and_the_report_says_so(box, cli, tmp_path, target, why):
     report = restored(box, tmp_path / "new", RestoreOptions(unseal=True), **target)
     assert not (tmp_path / "new" / CONFIG[1:] / "settings.json").exists()
     assert any(f"{CONFIG}/settings.json" in task and why in task for task in report.todo)
+
+
+def test_a_fork_into_another_workspace_holds_none_of_it_and_says_so(box, command, capsys, tmp_path):
+    box.follow(set_up(box.create()))
+    capsys.readouterr()
+    assert command("fork", box.agent.id, "--workspace", "other") == 0
+    fork = Agent(tmp_path, session=capsys.readouterr().out.strip())
+    assert not any(part.file for part in box.stored(fork).state.setup.values())
+    report = restored(box, tmp_path / "new", agent=fork, workspace=Workspace("other", "label"))
+    assert not report.setup
+    assert any(f"{CONFIG}/settings.json" in task and "its own workspace" in task for task in report.todo)
 
 
 def test_it_never_goes_over_a_file_or_through_a_link(box, tmp_path):
