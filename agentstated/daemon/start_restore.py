@@ -174,7 +174,10 @@ class StartRestorer:
         tracked = self._track(container)
         with self._lock:
             before = tracked.inbox
-            tracked.inbox = future = aside(handle)
+            # Only its end is kept: its result may hold a whole session.
+            tracked.inbox = ended = Future()
+            future = aside(handle)
+        future.add_done_callback(lambda _: ended.set_result(None))
         return future
 
     def _on_created(self, tracked: _Tracked) -> None:

@@ -1,8 +1,10 @@
 """The restore at start on a fake runtime: each test is one order of events. A folder is the container."""
 
 import errno
+import gc
 import json
 import time
+import weakref
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -249,6 +251,23 @@ def test_a_start_that_was_missed_is_reported_and_blank(scene, session, state):
     scene.attach()
     assert scene.is_blank("new") and "does not become the latest" in scene.restorer.notices[0]
     assert scene.freezer.state == "free" and not scene.killed
+
+
+def test_nothing_of_a_restored_session_stays_in_memory_while_its_container_runs(scene, session, monkeypatch):
+    sessions, write = [], on_start.write_sessions
+
+    def spy(settings, fetched, *args, **options):
+        sessions.append(weakref.ref(fetched.heads[0][0]))
+        return write(settings, fetched, *args, **options)
+
+    monkeypatch.setattr(on_start, "write_sessions", spy)
+    gc.disable()
+    try:
+        scene.start(LATEST)
+        until(lambda: sessions[0]() is None, timeout=5)
+    finally:
+        gc.enable()
+    assert scene.path(TRANSCRIPT).exists()
 
 
 def fail_restores(monkeypatch):
