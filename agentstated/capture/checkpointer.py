@@ -22,10 +22,10 @@ from agentstated.archive.records import (
 )
 from agentstated.archive.writer import Writer
 from agentstated.capture.scan.changes import Departure
-from agentstated.capture.scan.fingerprint import UNVERIFIED
 from agentstated.capture.scan.known import KnownPaths
 from agentstated.clock import SYSTEM_CLOCK, Clock
 from agentstated.errors import Error
+from agentstated.fs.fingerprint import UNVERIFIED
 from agentstated.logs import log
 from agentstated.saver.file_saver import same_version
 from agentstated.spool.destination import Destination

@@ -9,10 +9,10 @@ from os import fsencode
 
 from agentstated.archive.layout import unescape
 from agentstated.capture.options import CaptureOptions
-from agentstated.capture.scan.fingerprint import fingerprint, is_racy
 from agentstated.capture.scan.trees import Trees
 from agentstated.clock import Clock
 from agentstated.fs.base import Stat
+from agentstated.fs.fingerprint import fingerprint, is_racy
 from agentstated.logs import log
 from agentstated.paths import parents, within
 from agentstated.redact import learning

@@ -14,8 +14,8 @@ from agentstated.archive.session import Session
 from agentstated.archive.state import State
 from agentstated.capture.checkpointer import ORIGIN
 from agentstated.capture.context import ContainerContext
-from agentstated.capture.scan.fingerprint import UNVERIFIED
 from agentstated.errors import DamagedError, DecryptionError, Error
+from agentstated.fs.fingerprint import UNVERIFIED
 from agentstated.runtimes.container import Container, short_id
 from agentstated.state.ledger import Ledger
 

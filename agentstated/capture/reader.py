@@ -14,9 +14,9 @@ from agentstated.capture.scan import exclusions
 from agentstated.capture.scan.bases import NOTHING, Base, pushed_version
 from agentstated.capture.scan.changes import is_older_copy
 from agentstated.capture.scan.findings import Found, unreadable
-from agentstated.capture.scan.fingerprint import UNVERIFIED, fingerprint, is_racy
 from agentstated.errors import EngineError
 from agentstated.fs.base import File, Stat
+from agentstated.fs.fingerprint import UNVERIFIED, fingerprint, is_racy
 from agentstated.fs.single_file import SingleFile
 from agentstated.redact.credential_files import credential
 from agentstated.redact.learning import holds_credentials, learn_file

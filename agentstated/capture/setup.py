@@ -15,8 +15,8 @@ from agentstated.archive.packer import BLOCK
 from agentstated.archive.records import Entry, SetupPart
 from agentstated.capture.checkpointer import Checkpointer
 from agentstated.capture.context import ContainerContext, Pass
-from agentstated.capture.scan.fingerprint import fingerprint, is_racy
 from agentstated.fs.base import Stat
+from agentstated.fs.fingerprint import fingerprint, is_racy
 from agentstated.fs.resolver import Resolver
 from agentstated.paths import parents, within
 from agentstated.redact.detection import LOGIN

@@ -178,7 +178,7 @@ def write_sessions(
     marker.remove(container, fs)
     asked = fetched.request.asked
     restored = Restored([], [*fetched.request.notes, *fetched.notes])
-    options = RestoreOptions(additive=additive) if asked else _UNASKED
+    options = RestoreOptions(additive=additive, before_capture=True) if asked else _UNASKED
     newest_ns = time.time_ns() - (_DORMANT_NS if options.additive else 0)
     # By agent, the anchors under which a newer session has put its memory.
     settled: dict[str, dict[tuple[str, str], float]] = {}

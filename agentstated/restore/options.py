@@ -30,6 +30,8 @@ class RestoreOptions:
     inherited: frozenset[str] = frozenset()
     # The time given to the newest of the agent's own files, by which it orders sessions. Zero is now.
     touched_ns: int = 0
+    # The container's capture begins only once this restore is over.
+    before_capture: bool = False
     workdir: str = ""
     # As for `docker run --user`.
     user: str = ""

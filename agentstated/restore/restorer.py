@@ -19,7 +19,7 @@ from agentstated.fs.base import Filesystem, Write
 from agentstated.paths import parents
 from agentstated.redact.keyring import Keyring
 from agentstated.redact.unsealer import Unsealer
-from agentstated.restore import limits, writes
+from agentstated.restore import fingerprints, limits, writes
 from agentstated.restore.conflicts import Classifier
 from agentstated.restore.git.reconcile import Repositories
 from agentstated.restore.options import RestoreOptions, RestoreReport
@@ -332,19 +332,23 @@ class Restore:
         folders = writes.folder_steps(plan, self.scan, container, layout, self._options)
         plan.failed.update(fs.write(chain(removals, folders, files)))
         fs.forget()
-        if plan.failed and noted:
+        marks = fingerprints.of_written(plan, fs) if self._options.before_capture else {}
+        if (plan.failed or marks) and noted:
             # Capture would take a file that never arrived for one that the agent deleted.
-            self._note(plan)
+            self._note(plan, marks)
         self.report.inexact = writes.inexact(plan, container, fs)
         self._repositories.check()
 
-    def _note(self, plan: Plan) -> None:
+    def _note(self, plan: Plan, marks: dict[str, object] | None = None) -> None:
         """Tell capture which checkpoint it continues, as that was stored."""
-        arrived = {item.stored for item in chain(plan.writes, plan.unchanged) if item.path not in plan.failed}
+        marks, items = marks or {}, chain(plan.writes, plan.unchanged)
+        arrived = {i.stored for i in items if i.path not in plan.failed and i.stored not in marks}
         state, true_path = self._checkpoint, self._unsealer.path
         present = [path for path in state.files if true_path(path) in arrived]
         del arrived
-        ledger.note_restore(self._settings, self._container.id, self._session.id, state, self.layout, present)
+        ledger.note_restore(
+            self._settings, self._container.id, self._session.id, state, self.layout, present, marks
+        )
 
     def finish(self, plan: Plan) -> RestoreReport:
         """The report, as it is with the plan carried out."""

@@ -9,12 +9,11 @@ import math
 import os
 import shutil
 import struct
-import sys
 import time
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import lru_cache
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
 from typing import BinaryIO
 
@@ -265,10 +264,16 @@ def note_restore(
     state: State,
     layout: Layout,
     present: Collection[str] = (),
+    marks: dict[str, object] | None = None,
 ) -> None:
-    """Tell a later capture which checkpoint it continues, and which stored paths the container now has."""
+    """Tell a later capture which checkpoint it continues, and which stored paths the container now has.
+
+    `marks` are further paths, with their fingerprints. It is taken over.
+    """
+    stats = marks or {}
+    stats.update(zip(present, repeat(0)))
     with contextlib.suppress(OSError):
-        ledger = Ledger(state, dict.fromkeys(present, 0), restored=layout)
+        ledger = Ledger(state, stats, restored=layout)
         Ledgers(root(settings), container).save(session, ledger)
 
 
@@ -306,14 +311,16 @@ def _in_parts(ledger: Ledger) -> Iterator[Ledger | _Part]:
 def _read_ledger(file: BinaryIO) -> Ledger:
     ledger = msgspec.msgpack.decode(_read(file), type=Ledger)
     state, size = ledger.state, os.fstat(file.fileno()).st_size
+    # Equal values share one object.
+    one = lru_cache(None)(lambda value: value)
     for _ in range(ledger.parts):
         for path, (entry, places, mark) in msgspec.msgpack.decode(_read(file), type=_Part).items():
-            state.files[path] = entry
+            state.files[path] = replace(entry, mode=one(entry.mode), origin=one(entry.origin))
             if mark is not None:
                 ledger.stats[path] = mark
             for (key, _), place in zip(entry.pieces, places, strict=True):
                 if place:
-                    state.places[key] = (sys.intern(place[0]), place[1], place[2], place[3])
+                    state.places[key] = (*one(place[:3]), place[3])
     updates = 0
     while file.tell() < size:
         try:

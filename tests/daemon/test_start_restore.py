@@ -19,7 +19,9 @@ from agentstated.archive.state import State
 from agentstated.archive.writer import Writer
 from agentstated.daemon.start_restore import StartRestorer
 from agentstated.errors import RefusedError
-from agentstated.restore import on_start
+from agentstated.fs.fingerprint import UNVERIFIED, fingerprint
+from agentstated.fs.local import LocalFilesystem
+from agentstated.restore import fingerprints, on_start
 from agentstated.restore.marker import MARKER
 from agentstated.runtimes.access import Activity
 from agentstated.runtimes.container import Container
@@ -30,6 +32,7 @@ from agentstated.runtimes.workspace import derived, workspace_of
 from agentstated.spool.destination import Destinations
 from agentstated.state import late_start
 from agentstated.state.late_start import began_blank
+from agentstated.state.ledger import Ledgers
 from agentstated.stores.factory import open_store
 from tests.restore.conftest import ID, LAYOUT, Stored
 from tests.rig.waiting import until
@@ -268,6 +271,16 @@ def test_nothing_of_a_restored_session_stays_in_memory_while_its_container_runs(
     finally:
         gc.enable()
     assert scene.path(TRANSCRIPT).exists()
+
+
+def test_a_large_restore_vouches_for_its_working_files_until_they_change(scene, session, monkeypatch):
+    monkeypatch.setattr(fingerprints, "_MANY", 1)
+    scene.start(LATEST)
+    marks = Ledgers(scene.destination.ledgers, BOX).load(ID).stats
+    with LocalFilesystem.of_folder(scene.root) as fs:
+        assert marks == {"work/a": fingerprint(fs.stat(f"{LAYOUT.work}/a")), session.transcript: UNVERIFIED}
+        scene.plant(f"{LAYOUT.work}/a", "STORED\n")
+        assert marks["work/a"] != fingerprint(fs.stat(f"{LAYOUT.work}/a"))
 
 
 def fail_restores(monkeypatch):

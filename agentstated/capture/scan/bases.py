@@ -9,9 +9,9 @@ from stat import S_IFDIR, S_IFMT, S_IMODE, S_ISDIR, S_ISLNK, S_ISREG
 from typing import TypeVar
 
 from agentstated.archive import records
-from agentstated.capture.scan.fingerprint import fingerprint
 from agentstated.errors import EngineError
 from agentstated.fs.base import Filesystem, Stat
+from agentstated.fs.fingerprint import fingerprint
 from agentstated.fs.single_file import SingleFile
 from agentstated.git.checkout import Checkout
 from agentstated.git.objects import SUBMODULE

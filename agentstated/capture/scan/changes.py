@@ -7,7 +7,7 @@ from enum import Enum
 from agentstated.archive.records import Entry, Skip
 from agentstated.archive.state import State
 from agentstated.capture.scan.findings import Found, Gone, Scan
-from agentstated.capture.scan.fingerprint import fingerprint
+from agentstated.fs.fingerprint import fingerprint
 
 
 class Departure(Enum):

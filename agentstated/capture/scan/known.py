@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 from agentstated.archive.state import State
-from agentstated.capture.scan.fingerprint import UNVERIFIED
+from agentstated.fs.fingerprint import UNVERIFIED
 from agentstated.paths import parents
 
 T = TypeVar("T")

@@ -10,11 +10,11 @@ from agentstated.capture.context import ContainerContext
 from agentstated.capture.scan import exclusions
 from agentstated.capture.scan.bases import NOTHING, Base
 from agentstated.capture.scan.findings import Folder, Found, Gone, Scan, times_are_exact, unreadable
-from agentstated.capture.scan.fingerprint import UNVERIFIED, fingerprint, is_racy
 from agentstated.capture.scan.known import KnownPaths
 from agentstated.capture.scan.scope import EXCLUDED, IGNORED, LeftOut, Rule, Scope
 from agentstated.errors import DamagedError
 from agentstated.fs.base import Stat
+from agentstated.fs.fingerprint import UNVERIFIED, fingerprint, is_racy
 from agentstated.git.checkout import Checkout, is_lock
 from agentstated.paths import parents, under, within
 from agentstated.redact.credential_files import credential
