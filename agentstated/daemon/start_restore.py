@@ -175,7 +175,7 @@ class StartRestorer:
         with self._lock:
             before = tracked.inbox
             # Only its end is kept: its result may hold a whole session.
-            tracked.inbox = ended = Future()
+            tracked.inbox = ended = Future[None]()
             future = aside(handle)
         future.add_done_callback(lambda _: ended.set_result(None))
         return future

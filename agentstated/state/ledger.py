@@ -320,7 +320,8 @@ def _read_ledger(file: BinaryIO) -> Ledger:
                 ledger.stats[path] = mark
             for (key, _), place in zip(entry.pieces, places, strict=True):
                 if place:
-                    state.places[key] = (*one(place[:3]), place[3])
+                    name, offset, length = one(place[:3])
+                    state.places[key] = name, offset, length, place[3]
     updates = 0
     while file.tell() < size:
         try:
