@@ -85,9 +85,9 @@ def _join_stream(link: str) -> int | None:
 
 
 def _hook_folders() -> list[str]:
-    """Where the installer puts the hook, without and with --user. Only newer Podmans say where they look."""
+    """Where the installer may put the hook. Only newer Podmans say where they look."""
     config = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    return [DEFAULT_HOOKS, f"{config}/agentstated/hooks.d"]
+    return [DEFAULT_HOOKS, "/etc/agentstated/hooks.d", f"{config}/agentstated/hooks.d"]
 
 
 class PoststopHook:

@@ -52,7 +52,8 @@ class PinnedProcess:
         self.pidfd = kept(os.pidfd_open(pid))
         groups = [group for group in groups_of(f"/proc/{pid}/cgroup") if group.endswith(container)]
         if not groups:
-            raise UnreachableError("its processes are not visible from here", maybe_dead=True)
+            reason = "its processes are not visible from here, or have no cgroup of their own"
+            raise UnreachableError(reason, maybe_dead=True)
         self.group = groups[0]
         # The namespace keeps tmpfs and volumes mounted under the root once the last process has gone.
         kept(os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY))
