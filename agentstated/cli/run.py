@@ -46,7 +46,7 @@ def run(args: Namespace, settings: Settings) -> int:
     from agentstated.jobs.cancellation import Cancellation, CancelledError
     from agentstated.jobs.ending import describe
     from agentstated.jobs.run import Run
-    from agentstated.runtimes.docker import run_args, run_cli
+    from agentstated.runtimes.docker.run import run_args, run_cli
     from agentstated.runtimes.factory import open_runtime
 
     if args.docker[:1] != ["--"]:

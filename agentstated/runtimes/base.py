@@ -16,7 +16,7 @@ from agentstated.runtimes.launcher import Launcher
 from agentstated.settings import AccessMode
 
 if TYPE_CHECKING:
-    from agentstated.runtimes.docker.run_args import Arguments
+    from agentstated.runtimes.docker.run.run_args import Arguments
 
 # Whether a process with these arguments is a coding agent.
 IsAgent = Callable[[Sequence[str]], bool]

@@ -13,7 +13,7 @@ import pytest
 
 from agentstated.cli.main import main
 from agentstated.errors import Exit
-from agentstated.runtimes.docker import run_args, run_cli
+from agentstated.runtimes.docker.run import run_args, run_cli
 from tests.jobs.scripts import AGENT, SCRATCHPAD, SESSION, TRANSCRIPT
 from tests.rig import tools
 from tests.rig.agents import Stored

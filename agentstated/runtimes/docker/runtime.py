@@ -14,13 +14,13 @@ from agentstated.logs import log
 from agentstated.runtimes.access import Access, FetchedImage
 from agentstated.runtimes.base import EarlyAttach, ExitDelay, IsAgent, Reach
 from agentstated.runtimes.container import Container, State
-from agentstated.runtimes.docker import run_tmpfs
 from agentstated.runtimes.docker.client import OWN_CONTAINER, Api, RejectedError
 from agentstated.runtimes.docker.events import DockerEvents
 from agentstated.runtimes.docker.images import ImageConfigs
 from agentstated.runtimes.docker.inspect import describe, state_of
-from agentstated.runtimes.docker.run_args import Arguments
-from agentstated.runtimes.docker.run_cli import CliLauncher
+from agentstated.runtimes.docker.run import run_tmpfs
+from agentstated.runtimes.docker.run.run_args import Arguments
+from agentstated.runtimes.docker.run.run_cli import CliLauncher
 from agentstated.runtimes.docker.server_process import ServerProcess, SocketUnit, server_process
 from agentstated.runtimes.docker.signals import DockerSignals
 from agentstated.runtimes.events import Events

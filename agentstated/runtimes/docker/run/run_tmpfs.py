@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 from agentstated.errors import EngineError, Error
 from agentstated.runtimes import labels
 from agentstated.runtimes.container import Container, Mount, short_id
-from agentstated.runtimes.docker.run_args import Tmpfs
+from agentstated.runtimes.docker.run.run_args import Tmpfs
 from agentstated.settings import DAY
 
 if TYPE_CHECKING:

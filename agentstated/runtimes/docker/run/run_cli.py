@@ -10,8 +10,8 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from agentstated.errors import EngineError
-from agentstated.runtimes.docker import run_tmpfs
-from agentstated.runtimes.docker.run_args import Arguments, Tmpfs
+from agentstated.runtimes.docker.run import run_tmpfs
+from agentstated.runtimes.docker.run.run_args import Arguments, Tmpfs
 
 if TYPE_CHECKING:
     from agentstated.runtimes.docker.client import Api

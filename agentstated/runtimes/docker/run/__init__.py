@@ -1,0 +1,1 @@
+"""Making a container from the arguments of `docker run`."""
