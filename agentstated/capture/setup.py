@@ -4,6 +4,7 @@ import errno
 import math
 import os
 from collections.abc import Collection
+from fnmatch import fnmatchcase
 from stat import S_IMODE, S_ISDIR, S_ISLNK, S_ISREG
 
 from msgspec.structs import replace
@@ -62,7 +63,7 @@ class SetupCapture:
         for path in paths if "/" not in paths else ():
             if path.startswith(self._starts) or path in self._above:
                 self._changed.update(
-                    n for n, top in self._paths.items() if within(path, top) or within(top, path)
+                    n for n, top in self._paths.items() if setup.is_in_part(path, top) or within(top, path)
                 )
         for name in sorted(self._changed):
             has_room = context.destination.spool.has_room(context.container.id, urgent=this.final)
@@ -79,22 +80,24 @@ class SetupCapture:
                 path = links.real(layout.absolute(name))
                 if not context.container.shares(path):
                     self._paths[name] = path
-        self._starts = tuple(self._paths.values())
-        self._above = {folder for path in self._starts for folder in parents(path)}
+        self._starts = tuple(path.partition("*")[0] for path in self._paths.values())
+        self._above = {folder for path in self._paths.values() for folder in parents(path)}
 
     def _look(self, name: str, path: str, this: Pass) -> None:
         checkpointer, began = self._checkpointer, self._clock.time()
         before = checkpointer.setup_part(name)
         try:
             self._context.watch(path.rpartition("/")[0] or "/", bulk=False)
-            found = self._list(path)
+            if pattern := setup.pattern_of(name):
+                path = path.rpartition("/")[0]
+            found = self._matches(path, pattern) if pattern else self._list(path)
             mark = [(inner, fingerprint(stat)) for inner, stat in found.items()]
             if not found:
                 # A part that never reached this container has not been deleted in it.
                 if before and (self._marks.pop(name, None) or before.origin == checkpointer.origin):
                     checkpointer.put_setup(name, SetupPart())
                 return
-            if self._marks.get(name) == mark and (not this.final or found[setup.TOP].ctime_ns):
+            if self._marks.get(name) == mark and (not this.final or next(iter(found.values())).ctime_ns):
                 return
             if name == self._agent.login:
                 checkpointer.put_setup(name, before or SetupPart(origin=checkpointer.origin))
@@ -128,6 +131,16 @@ class SetupCapture:
                 raise OSError(errno.E2BIG, f"it has over {setup.MOST_MEMBERS:,} files")
         return found
 
+    def _matches(self, folder: str, pattern: str) -> dict[str, Stat]:
+        """Without the folder itself, whose times follow all else that is in it."""
+        return {
+            f"./{name}": stat
+            for name, stat in sorted((self._fs.scan(folder) or {}).items())
+            if fnmatchcase(name, pattern)
+            and (S_ISREG(stat.mode) or S_ISLNK(stat.mode))
+            and not self._context.container.shares(f"{folder}/{name}")
+        }
+
     def _is_the_images(self, path: str, found: dict[str, Stat]) -> bool:
         """The next container has it anyway, and it must not take the place of what the user made of it."""
         container = self._context.container
@@ -142,7 +155,9 @@ class SetupCapture:
             raise OSError(errno.ENOKEY, "it is kept only sealed, and the host had no key to seal it with")
         self._fs.expect_reads([(path + inner[1:], 0) for inner, stat in found.items() if S_ISREG(stat.mode)])
         members = [self._read(path + inner[1:], inner, stat) for inner, stat in found.items()]
-        if members[0].type == "file":
+        if setup.TOP not in found:
+            members.insert(0, Member(setup.TOP, "dir", 0o700))
+        elif members[0].type == "file":
             if (kept := self._agent.kept_of_setup(name, members[0].data)) is None:
                 # It is torn, and the write that completes it brings another look.
                 return

@@ -204,6 +204,26 @@ def test_codex_gets_its_variables_back_and_they_are_masked_elsewhere(box, cli, t
     assert report.todo == ["put back /opt/notes.js, which Codex's set-up needs"]
 
 
+def test_codex_profiles_are_followed_and_their_names_are_sealed(box, cli, tmp_path):
+    codex = Thread(box.create().root)
+
+    def scenario():
+        codex.say().write(f"{CODEX}/gone.config.toml")
+        codex.write(f"{CODEX}/other.toml")
+        yield 2
+        first = box.stored(codex).state.setup["config/*.config.toml"]
+        codex.say().path(f"{CODEX}/gone.config.toml").unlink()
+        codex.write(f"{CODEX}/marker.config.toml", 'sandbox_mode = "read-only"')
+        yield 2
+        assert box.stored(codex).state.setup["config/*.config.toml"].check != first.check
+
+    box.follow(scenario())
+    assert b"marker" not in unpacked(cli.store, cli.state_dir)
+    report = restored(box, tmp_path / "new", agent=codex)
+    assert (report.setup, report.todo) == ([f"{CODEX}/marker.config.toml"], [])
+    assert "read-only" in (tmp_path / "new" / CODEX[1:] / "marker.config.toml").read_text()
+
+
 def test_redact_takes_a_part_that_holds_the_text(box, command, tmp_path):
     box.follow(set_up(box.create()))
     (texts := tmp_path / "texts").write_text("typed-marker\n")
