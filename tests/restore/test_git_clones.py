@@ -294,3 +294,14 @@ def test_the_targets_uncommitted_changes_to_other_paths_stay_and_are_named(clone
     report = clones.restore()
     assert {os.path.relpath(path, clones.work) for path in report.left} == {"kept", "src/a", "d"}
     assert not report.partial and (clones.work / "kept").read_text().endswith("mine\n")
+
+
+def test_what_a_later_commit_adds_to_a_folder_that_the_session_deleted_goes_too(clones):
+    clones.origin()
+    clones.clone(then=f"{WORK}; rm -r src")
+    view = clones.capture()
+    clones.sh("cd origin; mkdir src/deep; echo c | tee src/a src/deep/c; git add .; git commit -qm later")
+    clones.clone()
+    report = clones.restore()
+    assert not report.partial and not (clones.work / "src").exists()
+    assert clones.view().splitlines()[-5:] == view.splitlines()[-5:]

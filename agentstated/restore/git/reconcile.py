@@ -310,7 +310,7 @@ class Repositories:
             self._report.broken[top] = _only_a_difference(tree.base)
             return
         try:
-            writer.bring(tree, base, partial(self._is_settled, tree))
+            writer.bring(tree, base, partial(self._is_settled, tree), self._is_gone)
         except UnreadableError as error:
             self._report.broken[top] = (
                 f"its unchanged files cannot be brought to commit {tree.base[:12]}: {error}"
@@ -328,7 +328,8 @@ class Repositories:
 
         def is_known(path: str) -> bool:
             is_mounted = any(within(mount.path, path) for mount in self._container.mounts)
-            return is_mounted or stored(path) in skipped or self._is_settled(tree, path)
+            is_left = is_mounted or stored(path) in skipped
+            return is_left or self._is_settled(tree, path) or self._is_gone(path)
 
         try:
             own = sorted(islice(uncommitted(self._fs, tree, is_known), _MOST_NAMED))
@@ -340,17 +341,25 @@ class Repositories:
     def _is_settled(self, tree: WorkTree, path: str) -> bool:
         """Whether the session holds the path, deleted it, or leaves it to the target."""
         state, stored = self._state, self._layout.stored(path)
-        if path in self._edits.items or stored in state.files or stored in self._options.omit:
+        if path in self._edits.items or stored in state.files or stored in state.deleted:
+            return True
+        if stored in self._options.omit:
             return True
         if not (tree.base or state.bases or within(path, self._layout.anchors.get("work") or "/")):
             # 0.1.0 stored nothing of a checkout outside the working directory.
             return True
-        for place in parents(f"{stored}/"):
-            replaced = (entry := state.files.get(place)) and entry.type != "dir"
-            if replaced or place in state.deleted or (not tree.base and place in state.skipped):
-                return True
+        if not tree.base and any(place in state.skipped for place in parents(f"{stored}/")):
+            return True
         # A repository that was made over the image's files tracks them, and the session does not hold them.
         return not tree.base and tree.saved.tracks(path) and self._is_older(self._edits.item(path))
+
+    def _is_gone(self, path: str) -> bool:
+        """Whether the session deleted a folder above the path, or put something else in its place."""
+        files, deleted = self._state.files, self._state.deleted
+        return any(
+            place in deleted or ((entry := files.get(place)) is not None and entry.type != "dir")
+            for place in parents(self._layout.stored(path))
+        )
 
     def _repoint(self, saved: Filesystem) -> bool:
         """A work tree and its git folder name each other, and either may have moved."""

@@ -93,18 +93,28 @@ class BaseWriter:
     def has_written(self) -> bool:
         return self._room < _MAX_BYTES
 
-    def bring(self, tree: WorkTree, base: Snapshot | None, is_settled: Callable[[str], bool]) -> None:
-        """`base` is None for no files at all. `is_settled` names the paths on which the base has no say."""
+    def bring(
+        self,
+        tree: WorkTree,
+        base: Snapshot | None,
+        is_settled: Callable[[str], bool],
+        is_gone: Callable[[str], bool],
+    ) -> None:
+        """`base` is None for no files at all. `is_settled` names the paths on which the base has no say.
+
+        `is_gone` names those in a folder that the session deleted. The target's commit may have more
+        there than the session ever saw.
+        """
         scan, items, top = self._edits.scan, self._edits.items, tree.saved.top
         # The folders that will take the place of a file or a link. Nothing lies below them yet.
         fresh: set[str] = set()
         paths = sorted(posixpath.join(top, inside) for inside in _differences(tree, base))
         for path in paths:
             wanted = base.entry(path) if base and not base.leaves_out(path) else None
-            if tree.index_decides and not tree.saved.tracks(path):
-                wanted = None
             if is_settled(path):
                 continue
+            if is_gone(path) or (tree.index_decides and not tree.saved.tracks(path)):
+                wanted = None
             real, found = (path, None) if fresh.intersection(parents(path)) else scan.look(path)
             item = TargetItem(path, self._edits.layout.stored(path), None, found)
             if real != path:
@@ -119,10 +129,13 @@ class BaseWriter:
                     self._move_out_of_link(item)
             elif found and not wanted:
                 items[path] = item
-        for going in filter(is_folder, (items[path] for path in paths if path in items)):
+        touched = {place for path in paths if path in items for place in parents(f"{path}/")}
+        for going in filter(is_folder, (items[path] for path in touched if path in items)):
             stays = going.entry and going.entry.type == "dir"
             if not stays and any(f"{going.path}/{name}" not in items for name in scan.listing(going.path)):
                 scan.kept_folders.add(going.path)
+            else:
+                scan.kept_folders.discard(going.path)
 
     def _write(self, item: TargetItem, wanted: TreeEntry, base: Snapshot) -> None:
         same_mode = bool(item.found and not (item.found.mode ^ wanted.mode) & 0o100)
