@@ -33,6 +33,7 @@ def test_each_turn_under_one_name_is_in_the_store_when_wait_returns(
         ending = reader.wait(name, timeout=60)
         assert (ending.container, ending.complete) == (box.id, True)
         assert [event.text for event in other_host.session("latest").events(tail=1)] == [f"turn-{turn}"]
+        until(lambda box=box: box.docker("inspect", check=False).returncode)
     (session,) = cli.json("wait", box.id[:12])["sessions"]
     assert (session["id"], session["workspace"], session["complete"]) == (SESSION, "w", True)
     cli.ok("verify", SESSION, "--head", session["digest"])
