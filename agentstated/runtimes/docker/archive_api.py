@@ -16,6 +16,7 @@ from posixpath import normpath
 from typing import IO, Any
 
 from docker.errors import create_api_error_from_http_exception
+from docker.utils import version_lt
 from requests import HTTPError
 
 from agentstated.errors import RemovedError
@@ -44,6 +45,8 @@ TAR_TYPES = {
 GLOB = re.compile(r"[?[\\]")
 # It calls a path missing if that has a star, quoted or not, or a byte that is not UTF-8.
 UNNAMEABLE = re.compile("[*\udc80-\udcff]")
+# Docker 20.10 gives an empty archive for a name that is not UTF-8. The oldest known to work is 26.
+NOT_UTF8, ANY_NAME_FROM = re.compile("[\udc80-\udcff]"), "1.45"
 
 
 def stat_of(member: tarfile.TarInfo) -> Stat:
@@ -112,7 +115,7 @@ class ArchiveApi:
     def get(self, path: str, seconds: float = LISTING_TIMEOUT) -> Iterator[tarfile.TarFile]:
         """The engine holds the container's lock until this is left."""
         if self.nameable(path) != path:
-            raise OSError(errno.EILSEQ, "Podman cannot copy it by this name", path)
+            raise OSError(errno.EILSEQ, f"{self._api.name} cannot copy it by this name", path)
         with self._request("GET", path) as response:
             source: Any = _Timed(response.raw, seconds)
             try:
@@ -200,7 +203,8 @@ class ArchiveApi:
 
     def nameable(self, path: str) -> str:
         """The path itself, or else its nearest ancestor that the engine can be asked for."""
-        if self._api.is_podman and (found := UNNAMEABLE.search(path)):
+        found = (UNNAMEABLE if self._api.is_podman else NOT_UTF8).search(path)
+        if found and (self._api.is_podman or version_lt(self._api.client.api_version, ANY_NAME_FROM)):
             return path[: found.start()].rpartition("/")[0] or "/"
         return path
 
