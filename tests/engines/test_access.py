@@ -8,15 +8,20 @@ from agentstated.errors import RemovedError
 from agentstated.fs.base import Write
 from agentstated.fs.layers import LayeredFilesystem
 from agentstated.runtimes.factory import open_runtime
+from tests.rig.engine import KINDS
 from tests.rig.waiting import until
 
 LAST_WRITE = "trap 'echo last > /tmp/last; exit' USR1; echo > /tmp/ready; sleep 1000 & wait"
 
 
+@pytest.fixture(scope="module", params=sorted(KINDS))
+def setup(request):
+    """The runtime is opened inside the tests' process, which is root's."""
+    return request.param, False
+
+
 @pytest.fixture
-def runtime(engine, setup, monkeypatch):
-    if setup[1]:
-        pytest.skip("it runs inside the tests' process, which is root's")
+def runtime(engine, monkeypatch):
     monkeypatch.setenv("DOCKER_HOST", engine.host)
     return open_runtime("host")
 

@@ -133,9 +133,7 @@ def test_exec_access_captures_and_restores(cli, daemon, containers):
     turns.assert_one_history(cli)
 
 
-def test_owners_are_right_between_stopped_containers(cli, containers, engine):
-    if not engine.kind.podman:
-        pytest.skip("Docker's archive calls tell owners")
+def test_owners_are_right_between_stopped_containers(cli, containers):
     turns = Turns()
     source = containers.run(user=0)
     source.sh(turns.next()[0], user=1000)
