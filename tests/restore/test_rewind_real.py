@@ -53,7 +53,7 @@ def assert_blame_names_each_call(cli, session, ids, views):
                     assert line["text"].startswith(f"echo {line['content']} >> kept"), line
 
 
-@pytest.mark.parametrize("count", [3, pytest.param(100, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("count", [3, pytest.param(100, marks=[pytest.mark.soak, pytest.mark.timeout(900)])])
 def test_a_rewind_to_each_call_is_exact_and_a_fork_resumes(cli, daemon, containers, model, count):
     daemon()
     box, views = containers.run(*model.docker_args), []
@@ -87,7 +87,9 @@ def test_a_rewind_to_each_call_is_exact_and_a_fork_resumes(cli, daemon, containe
 
     for call, view in reversed(list(zip(ids, views, strict=False))):
         report = json.loads(cli.ok("rewind", session, box, "--before", call, "--json"))
-        assert (box.sh(VIEW), list(report["left"])) == (view, [f"{WORK}/mine"]), call
+        found = box.sh(VIEW)
+        assert found == view, (ids.index(call), set(found.splitlines()) ^ set(view.splitlines()), report)
+        assert list(report["left"]) == [f"{WORK}/mine"], call
     model.ask(box, "AGAIN", "--resume", session)
     assert "WORK" in model.last_conversation() and ids[0] not in model.last_conversation()
 
